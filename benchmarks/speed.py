@@ -1,0 +1,126 @@
+"""Training speed beside Stable-Baselines3's PPO: same hyperparameters, SB3's own vector env, warm.
+
+    python benchmarks/speed.py [--only NAME ...] [--repeats 3] [--output benchmarks/results/speed.csv]
+
+Contenders take turns, and each figure is the median over the repeats. SB3 is timed at each thread count, and its
+best counts. Run it with nothing else running.
+"""
+
+import argparse
+import csv
+import os
+import statistics
+import time
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_ppo_variants import PPOVariant
+
+OBJECTIVES = ("clip", "fixed_kl", "adaptive_kl")
+
+
+@dataclass
+class Workload:
+    env_id: str
+    timesteps: int
+    normalize: bool = False
+    n_envs: int = 1
+    engine: str = "auto"
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    learn_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def make_env(self) -> VecEnv:
+        env = make_vec_env(self.env_id, self.n_envs, seed=0)
+        return VecNormalize(env) if self.normalize else env
+
+
+def read_locals(locals_: dict[str, Any], globals_: dict[str, Any]) -> bool:
+    return locals_["values"] is not None
+
+
+WIDE = {"n_steps": 512, "n_epochs": 20, "policy_kwargs": {"net_arch": [256, 256]}}
+WORKLOADS = {
+    "cartpole": Workload("CartPole-v1", 20_480),
+    "halfcheetah": Workload("HalfCheetah-v5", 20_480, normalize=True),
+    "halfcheetah_256": Workload("HalfCheetah-v5", 10_240, normalize=True, hyperparameters=WIDE),
+    "cartpole_torch": Workload("CartPole-v1", 20_480, engine="torch"),
+    "cartpole_callback": Workload("CartPole-v1", 20_480, learn_kwargs={"callback": read_locals}),
+    "cartpole_8_envs": Workload(
+        "CartPole-v1", 20_480, n_envs=8, hyperparameters={"n_steps": 32, "batch_size": 256, "n_epochs": 20}
+    ),
+}
+
+
+def steps_per_second(workload: Workload, algorithm: Any, threads: int, timesteps: int) -> float:
+    th.set_num_threads(threads)
+    model = algorithm("MlpPolicy", workload.make_env(), seed=0, device="cpu", **workload.hyperparameters)
+    started = time.perf_counter()
+    model.learn(timesteps, **workload.learn_kwargs)
+    return model.num_timesteps / (time.perf_counter() - started)
+
+
+def env_microseconds(workload: Workload, steps: int = 5000) -> float:
+    env = workload.make_env()
+    env.reset()
+    actions = [np.array([env.action_space.sample() for _ in range(env.num_envs)]) for _ in range(steps)]
+    started = time.perf_counter()
+    for action in actions:
+        env.step(action)
+    return (time.perf_counter() - started) / (steps * env.num_envs) * 1e6
+
+
+def measure(name: str, repeats: int) -> list[dict[str, Any]]:
+    workload = WORKLOADS[name]
+    thread_counts = [count for count in (1, 2, 4, 8) if count <= (os.cpu_count() or 1)]
+    contenders: dict[Any, tuple[Any, int]] = {count: (PPO, count) for count in thread_counts}
+    contenders |= {o: (partial(PPOVariant, objective=o, engine=workload.engine), 1) for o in OBJECTIVES}
+    for algorithm, threads in contenders.values():
+        steps_per_second(workload, algorithm, threads, timesteps=1)  # one rollout and update, to warm up
+    runs = [
+        {key: steps_per_second(workload, *contender, workload.timesteps) for key, contender in contenders.items()}
+        for _ in range(repeats)
+    ]
+    speeds = {key: statistics.median(run[key] for run in runs) for key in contenders}
+    best_threads = max(thread_counts, key=speeds.__getitem__)
+    env_cost = env_microseconds(workload)
+    return [
+        {
+            "workload": name,
+            "objective": objective,
+            "steps_per_second": round(speeds[objective]),
+            "sb3_steps_per_second": round(speeds[best_threads]),
+            "sb3_threads": best_threads,
+            "speedup": round(speeds[objective] / speeds[best_threads], 2),
+            "vec_env_us_per_step": round(env_cost, 1),
+        }
+        for objective in OBJECTIVES
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--output", help="a CSV file to write")
+    args = parser.parse_args()
+    rows = []
+    for name in args.only:
+        for row in measure(name, args.repeats):
+            print(*(f"{key}={value}" for key, value in row.items()), flush=True)
+            rows.append(row)
+    if args.output:
+        with open(args.output, "w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
+
+
+if __name__ == "__main__":
+    main()

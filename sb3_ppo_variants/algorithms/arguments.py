@@ -1,0 +1,105 @@
+"""What each hyperparameter may be. The constructor and ``load`` go through the same checks."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor
+
+from sb3_ppo_variants.checks import (
+    FINITE,
+    NON_NEGATIVE,
+    UNIT,
+    Range,
+    check_choice,
+    check_flag,
+    check_integer,
+    check_number,
+)
+from sb3_ppo_variants.engines.selection import ENGINES
+from sb3_ppo_variants.objectives.formulas import VALUE_CLIP_MODES
+from sb3_ppo_variants.schedules import check_schedule
+
+_POSITIVE_OR_INFINITE = Range(0, above=True, infinite=True)
+
+#: The settings that take schedules, and the values that a schedule may give.
+SCHEDULED = {
+    "learning_rate": NON_NEGATIVE,
+    "clip_range": Range(0, infinite=True),
+    "clip_range_vf": Range(0, infinite=True),
+    "ent_coef": FINITE,
+}
+_NUMBERS = {
+    "gamma": UNIT,
+    "gae_lambda": UNIT,
+    "vf_coef": NON_NEGATIVE,
+    "max_grad_norm": _POSITIVE_OR_INFINITE,
+    "target_kl": _POSITIVE_OR_INFINITE,
+}
+_INTEGERS = {
+    "n_steps": (1, math.inf),
+    "batch_size": (1, math.inf),
+    "n_epochs": (1, math.inf),
+    "sde_sample_freq": (-1, math.inf),
+    "seed": (0, 2**32 - 1),
+}
+_CHOICES = {"vf_clip_mode": VALUE_CLIP_MODES, "engine": ENGINES}
+_OPTIONAL = ("clip_range_vf", "target_kl", "seed")
+
+
+def check_hyperparameters(model: Any) -> None:
+    """Check the model's settings, and turn NumPy scalars among them into Python's."""
+
+    def check_all(rules: dict[str, Any], check: Any) -> None:
+        for name, rule in rules.items():
+            value = getattr(model, name)
+            if value is not None or name not in _OPTIONAL:
+                setattr(model, name, check(name, value, rule))
+
+    check_all(SCHEDULED, check_schedule)
+    check_all(_NUMBERS, check_number)
+    check_all(_INTEGERS, lambda name, value, bounds: check_integer(name, value, *bounds))
+    check_all(_CHOICES, check_choice)
+    model.normalize_advantage = check_flag("normalize_advantage", model.normalize_advantage)
+    model.use_sde = check_flag("use_sde", model.use_sde)
+    if model.clip_range_vf == 0:
+        raise ValueError("clip_range_vf must be a number > 0, a schedule, or None for no value clipping, got 0")
+    if model.clip_range_vf is None and model.vf_clip_mode != "clamp":
+        warnings.warn(f"vf_clip_mode={model.vf_clip_mode!r} has no effect without clip_range_vf", stacklevel=4)
+    if model.env is not None:
+        _check_action_space(model.action_space)
+        _check_batches(model.n_steps, model.n_envs, model.batch_size, model.normalize_advantage)
+
+
+def choose_device(device: th.device | str, policy: Any, policy_kwargs: Any, engine: str) -> th.device | str:
+    """``"auto"`` means the CPU for a stock MLP, which is faster there than on a GPU."""
+    extractor = (policy_kwargs or {}).get("features_extractor_class", FlattenExtractor)
+    stock_mlp = policy in ("MlpPolicy", ActorCriticPolicy) and extractor is FlattenExtractor
+    return "cpu" if device == "auto" and stock_mlp and engine != "torch" else device
+
+
+def _check_action_space(space: spaces.Space) -> None:
+    if np.any(getattr(space, "start", 0)):
+        raise ValueError(
+            f"The action space {space} does not start at 0, but SB3's policies number their actions from 0. "
+            "Shift it with gymnasium.wrappers.TransformAction."
+        )
+
+
+def _check_batches(n_steps: int, n_envs: int, batch_size: int, normalize_advantage: bool) -> None:
+    rollout_size = n_steps * n_envs
+    if normalize_advantage and min(batch_size, rollout_size) == 1:
+        raise ValueError(
+            "batch_size and n_steps * n_envs must be > 1 unless normalize_advantage=False, "
+            f"got batch_size={batch_size}, n_steps={n_steps} and n_envs={n_envs}"
+        )
+    if rollout_size % batch_size:
+        warnings.warn(
+            f"batch_size={batch_size} does not divide n_steps * n_envs = {rollout_size}, "
+            f"so each epoch ends with a truncated mini-batch of size {rollout_size % batch_size}",
+            stacklevel=5,
+        )

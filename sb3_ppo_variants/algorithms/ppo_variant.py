@@ -1,0 +1,297 @@
+"""PPO with a choice of objectives, as a drop-in for Stable-Baselines3's."""
+
+import math
+import time
+import warnings
+from typing import Any, ClassVar, TypeVar
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import FloatSchedule, get_device
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ppo_variants.algorithms.arguments import SCHEDULED, check_hyperparameters, choose_device
+from sb3_ppo_variants.algorithms.logs import record_update
+from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
+from sb3_ppo_variants.checks import NON_NEGATIVE, POSITIVE, Range, check_choice, check_number
+from sb3_ppo_variants.engines.interface import Engine
+from sb3_ppo_variants.engines.selection import EngineSelector
+from sb3_ppo_variants.envs.normalizer import normalizers_in, statistics_guarded
+from sb3_ppo_variants.errors import NonFiniteError
+from sb3_ppo_variants.objectives import Objective, make_objective
+from sb3_ppo_variants.objectives.formulas import VALUE_CLIP_MODES, squared_error
+from sb3_ppo_variants.objectives.loss import Loss
+from sb3_ppo_variants.schedules import current_value
+from sb3_ppo_variants.training.finite import check_batch
+from sb3_ppo_variants.training.randomness import RandomStreams
+from sb3_ppo_variants.training.rollout import collect_rollout
+from sb3_ppo_variants.training.update import UpdateSettings, run_update
+
+SelfPPOVariant = TypeVar("SelfPPOVariant", bound="PPOVariant")
+
+# Stands in for an infinite clip range, which the formulas would multiply by zero.
+_WIDEST_CLIP = 1e18
+# The share of clipped values above which the critic is mostly held back.
+_HEAVY_VALUE_CLIPPING = 0.5
+
+
+class PPOVariant(PersistentAlgorithm):
+    """Proximal Policy Optimization (Schulman et al. 2017, https://arxiv.org/abs/1707.06347).
+
+    Every argument of SB3's ``PPO`` keeps its name, position, default and meaning. These are new or extended:
+
+    :param ent_coef: The entropy coefficient: a number, or a function of the progress remaining (from 1 to 0)
+    :param clip_range: The ``clip`` objective's epsilon. Under the others it only defines ``train/clip_fraction``
+    :param device: As in SB3, except that ``"auto"`` means the CPU for a stock ``MlpPolicy``
+    :param objective: ``"clip"``, ``"fixed_kl"``, ``"adaptive_kl"``, ``"unclipped"``, or an ``Objective`` (copied)
+    :param objective_kwargs: Options of the named objective. ``fixed_kl``: ``kl_coef``. ``adaptive_kl``: ``kl_coef``,
+        ``desired_kl``, ``band``, ``factor``, ``min_kl_coef`` and ``max_kl_coef``
+    :param vf_clip_mode: With ``clip_range_vf`` set: ``"clamp"``, SB3's form, or ``"max"``, the pessimistic one
+    :param engine: ``"auto"``, ``"torch"``, or ``"fused"``, which raises with the reason if it cannot serve this model
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict(PPO.policy_aliases)
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 3e-4,
+        n_steps: int = 2048,
+        batch_size: int = 64,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: float | Schedule = 0.2,
+        clip_range_vf: float | Schedule | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float | Schedule = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        objective: str | Objective = "clip",
+        objective_kwargs: dict[str, Any] | None = None,
+        vf_clip_mode: str = "clamp",
+        engine: str = "auto",
+    ) -> None:
+        self._objective = make_objective(objective, objective_kwargs)
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            n_steps,
+            gamma,
+            gae_lambda,
+            ent_coef,  # type: ignore[arg-type]
+            vf_coef,
+            max_grad_norm,
+            use_sde,
+            sde_sample_freq,
+            rollout_buffer_class,
+            rollout_buffer_kwargs,
+            stats_window_size,
+            tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=choose_device(device, policy, policy_kwargs, engine),
+            _init_setup_model=False,
+            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
+        )
+        self.batch_size = batch_size
+        self.n_epochs = n_epochs
+        self.clip_range: Any = clip_range
+        self.clip_range_vf: Any = clip_range_vf
+        self.normalize_advantage = normalize_advantage
+        self.target_kl = target_kl
+        self.vf_clip_mode = vf_clip_mode
+        self.engine = engine
+        self._requested_device = device
+        self._total_budget: float | None = None
+        self._engines = EngineSelector()
+        self._streams = RandomStreams()
+        self._preprocessing = None
+        self._warned_of_clipping = False
+        if _init_setup_model:
+            self._setup_model()
+
+    @property
+    def objective(self) -> Objective:
+        """The policy objective. Under the KL ones, its ``kl_coef`` is the value that the next update will use."""
+        return self._objective
+
+    @objective.setter
+    def objective(self, objective: str | Objective) -> None:
+        self._objective = make_objective(objective)
+        self._align_objective()
+
+    @property
+    def active_engine(self) -> str:
+        """``"fused"`` or ``"torch"``: the engine that serves the model as it now stands."""
+        return self._choose_engine(self.rollout_buffer)
+
+    def learn(
+        self: SelfPPOVariant,
+        total_timesteps: int = 100_000,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "PPO",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+        *,
+        total_budget: int | None = None,
+    ) -> SelfPPOVariant:
+        """Train, as SB3's ``learn`` does.
+
+        :param total_budget: The length of the whole run, when it is split over several calls with
+            ``reset_num_timesteps=False``. Schedules then follow the run, not the call. It is remembered, also in a
+            saved model, until it is spent or the timesteps are reset
+        """
+        if self.env is None:
+            raise ValueError("This model has no environment to learn from: pass env to load(), or call set_env()")
+        check_number("total_timesteps", total_timesteps, Range(0, infinite=True))
+        self._set_budget(total_budget, reset_num_timesteps)
+        try:
+            with self._streams.lent(self.device):
+                return super().learn(
+                    total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+                )
+        except NonFiniteError:
+            self._last_obs = None  # makes the next call reset the env
+            raise
+
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        """Fill the rollout buffer. False means that a callback asked to stop."""
+        started = time.perf_counter()
+        self._align_objective()
+        with statistics_guarded(env):
+            completed = collect_rollout(self, env, callback, rollout_buffer, n_rollout_steps)
+        self.logger.record("time/collect_seconds", time.perf_counter() - started)
+        return completed
+
+    def train(self) -> None:
+        """Update the policy from the rollout buffer."""
+        started = time.perf_counter()
+        self.policy.set_training_mode(True)
+        self._scheduled("learning_rate", self.lr_schedule)
+        self._update_learning_rate(self.policy.optimizer)
+        loss = self._current_loss()
+        more_logs = self._objective.logs() | ({"ent_coef": loss.ent_coef} if callable(self.ent_coef) else {})
+        settings = UpdateSettings(loss, self.n_epochs, self.batch_size, self.max_grad_norm, self.target_kl)
+
+        report = run_update(
+            self._current_engine(self.rollout_buffer), self.rollout_buffer, settings, self.num_timesteps
+        )
+
+        self._n_updates += report.n_epochs
+        self._align_objective()
+        record_update(self, loss, report, more_logs)
+        self._warn_of_value_clipping(report.means.value_clip_fraction, loss.clip_range_vf)
+        self.logger.record("time/update_seconds", time.perf_counter() - started)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        if seed is not None:
+            self._streams.capture(self.device)
+
+    def _setup_model(self) -> None:
+        check_hyperparameters(self)
+        self.device = get_device(
+            choose_device(self._requested_device, self.policy_class, self.policy_kwargs, self.engine)
+        )
+        super()._setup_model()
+        if self.seed is not None:
+            self._streams.capture(self.device)  # past the draws that initialised the weights
+        self.clip_range = FloatSchedule(self.clip_range)
+        if self.clip_range_vf is not None:
+            self.clip_range_vf = FloatSchedule(self.clip_range_vf)
+        self._choose_engine(self.rollout_buffer)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        assert self.env is not None
+        with statistics_guarded(self.env):
+            prepared = super()._setup_learn(*args, **kwargs)
+            check_batch("observation", self._last_obs, self.num_timesteps)
+        return prepared
+
+    def _choose_engine(self, buffer: RolloutBuffer) -> str:
+        return self._engines.choose(self.engine, self.policy, buffer, self._objective, self.verbose)
+
+    def _current_engine(self, buffer: RolloutBuffer) -> Engine:
+        return self._engines.get(self._choose_engine(buffer), self.policy)
+
+    def _set_budget(self, total_budget: int | None, reset_num_timesteps: bool) -> None:
+        under_way = self._total_budget is not None and self.num_timesteps < self._total_budget
+        if total_budget is None:
+            self._total_budget = self._total_budget if under_way and not reset_num_timesteps else None
+            return
+        if reset_num_timesteps and under_way and self.num_timesteps and total_budget == self._total_budget:
+            warnings.warn(
+                "This call restarts the timesteps and schedules: pass reset_num_timesteps=False to continue the run",
+                stacklevel=3,
+            )
+        self._total_budget = check_number("total_budget", total_budget, POSITIVE)
+
+    def _progress_remaining_at(self, num_timesteps: int, total_timesteps: float) -> float:
+        total = self._total_budget or total_timesteps
+        return max(0.0, 1.0 - num_timesteps / total) if total else 1.0
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        self._current_progress_remaining = self._progress_remaining_at(num_timesteps, total_timesteps)
+
+    def _align_objective(self) -> None:
+        """Tell the objective where the run will stand after one more rollout, at its next update."""
+        next_update = self.num_timesteps + self.n_steps * self.n_envs
+        self._objective.progress_remaining = self._progress_remaining_at(next_update, self._total_timesteps)
+
+    def _scheduled(self, name: str, setting: Any) -> float:
+        return current_value(name, setting, self._current_progress_remaining, SCHEDULED[name])
+
+    def _current_loss(self) -> Loss:
+        self._objective.progress_remaining = self._current_progress_remaining
+        self._objective.clip_range = min(self._scheduled("clip_range", self.clip_range), _WIDEST_CLIP)
+        value_formula, clip_range_vf = squared_error, math.inf
+        if self.clip_range_vf is not None:
+            value_formula = VALUE_CLIP_MODES[check_choice("vf_clip_mode", self.vf_clip_mode, VALUE_CLIP_MODES)]  # type: ignore[assignment]
+            clip_range_vf = min(self._scheduled("clip_range_vf", self.clip_range_vf), _WIDEST_CLIP)
+        return Loss(
+            self._objective,
+            value_formula,
+            self._objective.clip_range,
+            clip_range_vf,
+            ent_coef=self._scheduled("ent_coef", self.ent_coef),
+            vf_coef=check_number("vf_coef", self.vf_coef, NON_NEGATIVE),
+            normalize_advantage=self.normalize_advantage,
+        )
+
+    def _warn_of_value_clipping(self, share: float, clip_range_vf: float) -> None:
+        # A schedule that has decayed to nearly nothing clips everything by design.
+        early = self._current_progress_remaining > 0.5 or self._n_updates <= self.n_epochs
+        if share <= _HEAVY_VALUE_CLIPPING or self._warned_of_clipping or not early:
+            return
+        if not any(normalizer.norm_reward for normalizer in normalizers_in(self.env)):
+            self._warned_of_clipping = True
+            warnings.warn(
+                f"clip_range_vf={clip_range_vf:g} clipped {share:.0%} of the value predictions. It is in units of "
+                "return: normalise rewards with VecNormalize, raise it, or leave it at None.",
+                stacklevel=2,
+            )

@@ -1,0 +1,1 @@
+"""The torch engine: the policy's own methods and autograd, on any device."""

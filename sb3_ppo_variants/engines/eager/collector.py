@@ -1,0 +1,66 @@
+"""Acting with the policy's own ``forward``, and storing with the buffer's own ``add``."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.utils import obs_as_tensor
+
+from sb3_ppo_variants.engines import buffers
+from sb3_ppo_variants.engines.eager.distributions import Unvalidated, describe
+from sb3_ppo_variants.engines.interface import Observations
+
+
+class TorchCollector:
+    def __init__(self, policy: ActorCriticPolicy, buffer: RolloutBuffer, watched: bool) -> None:
+        self._policy = policy
+        self._buffer = buffer
+        self._device = policy.device
+        on_cuda = self._device.type == "cuda"
+        # Callbacks and custom buffers expect the outputs on the policy's device.
+        self._outputs_to_host = on_cuda and not watched and buffers.is_stock(buffer)
+        # On CUDA, a discrete draw from NaNs kills the context and the weights with it: there the checks must stay.
+        keep_checks = on_cuda and not isinstance(policy.action_space, spaces.Box)
+        self._validation: AbstractContextManager[None] = nullcontext() if keep_checks else Unvalidated()
+        self.store: Callable[..., None] = buffer.add
+
+    def act(self, observations: Observations) -> tuple[np.ndarray, th.Tensor, th.Tensor]:
+        tensors = obs_as_tensor(observations, self._device)
+        with th.no_grad(), self._validation:
+            try:
+                actions, values, log_probs = self._policy(tensors)
+            except (RuntimeError, ValueError) as error:
+                if self._distribution_has_nans(tensors):
+                    raise FloatingPointError from error
+                raise
+        if self._outputs_to_host:
+            # The blocking copy of the actions waits for these too.
+            values, log_probs = values.to("cpu", non_blocking=True), log_probs.to("cpu", non_blocking=True)
+        return actions.cpu().numpy(), values, log_probs
+
+    def values(self, observations: Observations) -> th.Tensor:
+        with th.no_grad():
+            return self._policy.predict_values(obs_as_tensor(observations, self._device))
+
+    def terminal_value(self, observation: Observations) -> float:
+        with th.no_grad():
+            return self._policy.predict_values(self._policy.obs_to_tensor(observation)[0]).item()
+
+    def follow_edits(self) -> None:
+        """The policy's own weights are used, so there is nothing to take up."""
+
+    def compute_advantages(self, last_values: th.Tensor, dones: np.ndarray) -> None:
+        self._buffer.compute_returns_and_advantage(last_values=last_values, dones=dones)
+
+    def _distribution_has_nans(self, observations: PyTorchObs) -> bool:
+        try:
+            with Unvalidated():
+                parameters = describe(self._policy.get_distribution(observations).distribution)
+        except Exception:
+            return False  # the policy fails for another reason, which the first error tells
+        return any(isinstance(tensor, th.Tensor) and bool(tensor.isnan().any()) for tensor in parameters)

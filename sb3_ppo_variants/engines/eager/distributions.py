@@ -1,0 +1,112 @@
+"""Exact KL between action distributions: in log space, and summed to one value a sample."""
+
+from typing import Any, NamedTuple
+
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import distributions as td
+from torch.nn.functional import logsigmoid
+
+# Stands in for the minus infinity of a masked logit, whose product with a zero probability would be NaN.
+_LOWEST_LOG_PROB = -1e30
+
+
+class Unvalidated:
+    """Turns off torch's argument checks, each a host sync, while the engine's own finiteness checks stand in."""
+
+    def __enter__(self) -> None:
+        self._was_on = td.Distribution._validate_args
+        td.Distribution.set_default_validate_args(False)
+
+    def __exit__(self, *_: object) -> None:
+        td.Distribution.set_default_validate_args(self._was_on)
+
+
+class Discrete(NamedTuple):
+    """Independent discrete choices. ``log_probs`` has one column for each outcome of each choice."""
+
+    log_probs: th.Tensor
+
+    def kl_to(self, new: "Discrete") -> th.Tensor:
+        return (self.log_probs.exp() * (self.log_probs - new.log_probs)).sum(1)
+
+
+class Gaussian(NamedTuple):
+    """A diagonal Gaussian. Squashing is a bijection, so it leaves the KL as it is."""
+
+    mean: th.Tensor
+    std: th.Tensor
+
+    def kl_to(self, new: "Gaussian") -> th.Tensor:
+        scale = self.std / new.std
+        shift = (self.mean - new.mean) / new.std
+        return (0.5 * (scale * scale + shift * shift - 1) - scale.log()).sum(1)
+
+
+class Other(NamedTuple):
+    """A custom policy's distributions, such as Beta, whose KL torch supplies."""
+
+    parts: list[td.Distribution]
+
+    def kl_to(self, new: "Other") -> th.Tensor:
+        pairs = zip(self.parts, new.parts, strict=True)
+        try:
+            kls = [td.kl_divergence(old_part, new_part) for old_part, new_part in pairs]
+        except NotImplementedError as error:
+            raise ValueError(
+                f"This objective needs the exact KL, which torch does not know for {type(self.parts[0]).__name__}. "
+                "Supply it with torch.distributions.kl.register_kl."
+            ) from error
+        return th.cat([_rows(kl) for kl in kls], dim=1).sum(1)
+
+
+ActionDistribution = Any  # Discrete, Gaussian or Other: the same one on both sides of a KL
+
+
+def describe(distribution: Any) -> ActionDistribution:
+    """Hold on to the torch distribution, or list of them, inside one of SB3's."""
+    parts = list(distribution) if isinstance(distribution, list | tuple) else [distribution]
+    if not all(isinstance(part, td.Distribution) for part in parts):
+        raise ValueError(
+            "This objective needs the exact KL, so the policy's action distribution must keep a torch distribution, "
+            f"or a list of them, in its `distribution` attribute. It holds {distribution!r}."
+        )
+    if type(distribution) is td.Normal:
+        return Gaussian(_rows(distribution.loc), _rows(distribution.scale))
+    if type(distribution) is td.Bernoulli:
+        logits = _rows(distribution.logits)
+        log_probs = logsigmoid(th.cat([logits, -logits], dim=1))
+    elif all(isinstance(part, td.Categorical) for part in parts):
+        log_probs = _rows(parts[0].logits) if len(parts) == 1 else th.cat([_rows(part.logits) for part in parts], dim=1)
+    else:
+        return Other(parts)
+    return Discrete(log_probs.clamp(min=_LOWEST_LOG_PROB))
+
+
+def evaluate_with_distribution(
+    policy: ActorCriticPolicy, observations: PyTorchObs, actions: th.Tensor
+) -> tuple[tuple[th.Tensor, th.Tensor, th.Tensor | None], ActionDistribution]:
+    """``policy.evaluate_actions``, and the very distribution that it used."""
+    holder = getattr(policy, "action_dist", None)
+    before = getattr(holder, "distribution", None)
+    evaluation = policy.evaluate_actions(observations, actions)
+    used = getattr(holder, "distribution", None)
+    if used is before:
+        # A custom policy that builds its distributions elsewhere needs a second pass.
+        owners = [_owner(policy, method) for method in ("evaluate_actions", "get_distribution")]
+        if owners[0] is not ActorCriticPolicy and owners[1] is ActorCriticPolicy:
+            raise ValueError(
+                f"This objective needs the exact KL, but {type(policy).__name__}.evaluate_actions does not use "
+                "self.action_dist. Override get_distribution to return the distribution that it does use."
+            )
+        used = getattr(policy.get_distribution(observations), "distribution", None)
+    return evaluation, describe(used)
+
+
+def _owner(policy: ActorCriticPolicy, method: str) -> type | None:
+    return next((cls for cls in type(policy).__mro__ if method in vars(cls)), None)
+
+
+def _rows(tensor: th.Tensor) -> th.Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(len(tensor), -1)

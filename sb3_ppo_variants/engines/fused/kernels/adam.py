@@ -1,0 +1,56 @@
+"""The gradient's norm, and torch's Adam step, over flat arrays."""
+
+import math
+
+import numpy as np
+from numba import float32, float64
+
+from sb3_ppo_variants.engines.fused.kernels.elementary import ZERO
+from sb3_ppo_variants.engines.fused.kernels.jit import kernel, summing_helper
+
+_VECTOR = float32[::1]
+# The moments of dead ReLU units would otherwise decay into denormals, which are slow.
+_NEGLIGIBLE = np.float32(1e-34)
+
+
+@summing_helper
+def _sum_of_squares(vector: np.ndarray) -> np.float32:
+    # In float32, this overflows before Adam's second moment can.
+    total = ZERO
+    for i in range(len(vector)):
+        total += vector[i] * vector[i]
+    return total
+
+
+@kernel(_VECTOR)
+def norm(vector: np.ndarray) -> float:
+    return math.sqrt(_sum_of_squares(vector))
+
+
+@kernel(_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR, float64, float64[::1])
+def step(
+    weights: np.ndarray,
+    gradients: np.ndarray,
+    means: np.ndarray,
+    squares: np.ndarray,
+    step_counts: np.ndarray,
+    gradient_scale: float,
+    options: np.ndarray,
+) -> None:
+    """``options`` holds the rate, both betas, eps, the L2 weight decay and the decoupled weight decay."""
+    rate, beta1, beta2 = options[0], options[1], options[2]
+    for i in range(len(step_counts)):
+        step_counts[i] += 1
+    count = np.float64(step_counts[0])
+    step_size = np.float32(rate / (1 - beta1**count))
+    correction = np.float32(1 / math.sqrt(1 - beta2**count))
+    scale, eps, l2 = np.float32(gradient_scale), np.float32(options[3]), np.float32(options[4])
+    kept = np.float32(1 - rate * options[5])
+    mean_gain, square_kept, square_gain = np.float32(1 - beta1), np.float32(beta2), np.float32(1 - beta2)
+    for i in range(len(weights)):
+        gradient = scale * gradients[i] + l2 * weights[i]
+        mean = means[i] + mean_gain * (gradient - means[i])
+        square = square_kept * squares[i] + square_gain * gradient * gradient
+        means[i] = ZERO if abs(mean) < _NEGLIGIBLE else mean
+        squares[i] = ZERO if square < _NEGLIGIBLE else square
+        weights[i] = kept * weights[i] - step_size * mean / (np.sqrt(square) * correction + eps)

@@ -1,0 +1,109 @@
+"""Forward and backward passes of one multilayer perceptron.
+
+Each layer owns two blocks of ``work``, of shape (rows, outputs): its outputs, and its activation's slopes. The
+backward pass turns the slopes into the gradient at the layer's pre-activations, and overwrites the outputs.
+"""
+
+import numpy as np
+
+from sb3_ppo_variants.engines.fused import layout as at
+from sb3_ppo_variants.engines.fused.kernels import elementary as fn
+from sb3_ppo_variants.engines.fused.kernels.elementary import ONE, ZERO
+from sb3_ppo_variants.engines.fused.kernels.jit import helper
+
+
+@helper
+def _weight(flat: np.ndarray, layer: np.ndarray) -> np.ndarray:
+    start, n_outputs, n_inputs = int(layer[at.WEIGHT_OFFSET]), int(layer[at.N_OUTPUTS]), int(layer[at.N_INPUTS])
+    return flat[start : start + n_outputs * n_inputs].reshape((n_outputs, n_inputs))
+
+
+@helper
+def _block(work: np.ndarray, layer: np.ndarray, rows: int, which: int) -> np.ndarray:
+    width = int(layer[at.N_OUTPUTS])
+    padded_width = -(-width // at.ALIGNMENT) * at.ALIGNMENT
+    start = rows * (int(layer[at.WORK_OFFSET]) + which * padded_width)
+    return work[start : start + rows * width].reshape((rows, width))
+
+
+@helper
+def outputs_of(work: np.ndarray, layer: np.ndarray, rows: int) -> np.ndarray:
+    return _block(work, layer, rows, np.int64(0))  # type: ignore[arg-type]
+
+
+@helper
+def slopes_of(work: np.ndarray, layer: np.ndarray, rows: int) -> np.ndarray:
+    return _block(work, layer, rows, np.int64(1))  # type: ignore[arg-type]
+
+
+@helper
+def activate(activation: int, parameter: np.float32, values: np.ndarray, slopes: np.ndarray) -> None:
+    """Apply an activation to flat ``values`` in place, and write its slopes."""
+    if activation == at.TANH:
+        for i in range(len(values)):
+            y = fn.tanh(values[i])
+            values[i], slopes[i] = y, ONE - y * y
+    elif activation == at.LEAKY_RELU:
+        for i in range(len(values)):
+            slope = ONE if values[i] > ZERO else parameter
+            values[i], slopes[i] = slope * values[i], slope
+    elif activation == at.ELU:
+        for i in range(len(values)):
+            x = values[i]
+            y = parameter * fn.expm1_negative(-abs(x))
+            values[i], slopes[i] = (x if x > ZERO else y), (ONE if x > ZERO else y + parameter)
+    elif activation == at.GELU:
+        for i in range(len(values)):
+            x = values[i]
+            cdf, pdf = fn.normal_cdf_and_pdf(x)
+            values[i], slopes[i] = x * cdf, cdf + x * pdf
+    elif activation == at.SILU:
+        for i in range(len(values)):
+            x = values[i]
+            gate = fn.sigmoid(x)
+            values[i], slopes[i] = x * gate, gate * (ONE + x * (ONE - gate))
+
+
+@helper
+def forward(layers: np.ndarray, weights: np.ndarray, features: np.ndarray, work: np.ndarray) -> np.ndarray:
+    """The last layer's outputs, which stay in ``work``."""
+    rows = len(features)
+    inputs = features
+    for index in range(len(layers)):
+        layer = layers[index]
+        outputs = outputs_of(work, layer, rows)
+        np.dot(inputs, _weight(weights, layer).T, outputs)
+        bias = weights[int(layer[at.BIAS_OFFSET]) :]
+        for row in range(rows):
+            for column in range(outputs.shape[1]):
+                outputs[row, column] += bias[column]
+        slopes = slopes_of(work, layer, rows)
+        activation, parameter = int(layer[at.ACTIVATION]), np.float32(layer[at.ACTIVATION_PARAMETER])
+        activate(activation, parameter, outputs.reshape(outputs.size), slopes.reshape(slopes.size))
+        inputs = outputs
+    return inputs
+
+
+@helper
+def backward(
+    layers: np.ndarray, weights: np.ndarray, features: np.ndarray, work: np.ndarray, gradients: np.ndarray
+) -> None:
+    """Follow a ``forward`` whose last layer's slopes now hold the loss's gradient at its outputs."""
+    rows = len(features)
+    for index in range(len(layers) - 1, -1, -1):
+        layer = layers[index]
+        delta = slopes_of(work, layer, rows)
+        inputs = outputs_of(work, layers[index - 1], rows) if index else features
+        np.dot(delta.T, inputs, _weight(gradients, layer))
+        bias_gradient = gradients[int(layer[at.BIAS_OFFSET]) :]
+        for column in range(delta.shape[1]):
+            bias_gradient[column] = ZERO
+        for row in range(rows):
+            for column in range(delta.shape[1]):
+                bias_gradient[column] += delta[row, column]
+        if index:
+            np.dot(delta, _weight(weights, layer), inputs)
+            incoming = inputs.reshape(inputs.size)
+            slopes = slopes_of(work, layers[index - 1], rows).reshape(inputs.size)
+            for i in range(len(slopes)):
+                slopes[i] *= incoming[i]

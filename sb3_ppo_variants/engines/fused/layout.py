@@ -1,0 +1,34 @@
+"""The plain codes and tables through which the kernels see a policy."""
+
+import numpy as np
+
+# Activations.
+IDENTITY, TANH, LEAKY_RELU, ELU, GELU, SILU = range(6)
+
+# Action distributions. Discrete is categorical with one group.
+CATEGORICAL, BERNOULLI, GAUSSIAN = range(3)
+
+# A network is a table with a row for each linear layer. Offsets are into the flat arrays of weights and gradients.
+N_INPUTS, N_OUTPUTS, WEIGHT_OFFSET, BIAS_OFFSET, ACTIVATION, ACTIVATION_PARAMETER, WORK_OFFSET = range(7)
+
+# An action head is a vector: its distribution, the offset of log_std, then the sizes of its categorical groups.
+DISTRIBUTION, LOG_STD_OFFSET, GROUP_SIZES = range(3)
+
+# Rows of the table of per-sample numbers.
+OLD_VALUE, OLD_LOG_PROB, ADVANTAGE, RETURN = range(4)
+
+# The loss is a vector. A formula is named by its position in its tuple, and the policy's coefficients come last.
+POLICY_FORMULA, VALUE_FORMULA, CLIP_RANGE, CLIP_RANGE_VF, ENT_COEF, VF_COEF, NORMALIZE, COEFFICIENTS = range(8)
+
+#: Floats in a cache line. BLAS and vector loops are fastest on arrays that start on one.
+ALIGNMENT = 16
+
+
+def padded(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def aligned_zeros(size: int) -> np.ndarray:
+    block = np.zeros(size + ALIGNMENT, np.float32)
+    skip = -(block.ctypes.data // block.itemsize) % ALIGNMENT
+    return block[skip : skip + size]

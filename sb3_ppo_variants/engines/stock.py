@@ -1,0 +1,40 @@
+"""Tells library objects that behave as shipped from ones that a user has subclassed or patched."""
+
+from collections.abc import Collection
+from types import FunctionType
+from typing import Any
+
+
+def customisation(instance: Any, classes: Collection[type]) -> str | None:
+    """How ``instance`` departs from a plain instance of one of ``classes``, or None if it does not."""
+    cls = type(instance)
+    if cls not in classes:
+        return f"is a {cls.__module__}.{cls.__qualname__}"
+    for name in vars(instance).keys() & _methods(cls):
+        return f"has its own {name}()"
+    library = cls.__module__.partition(".")[0]
+    for name in _METHODS_THAT_COMPUTE & _methods(cls):
+        method = getattr(cls, name)
+        # functools.wraps copies a function's name and module, but not its globals.
+        home = method.__globals__.get("__name__", "") if isinstance(method, FunctionType) else ""
+        if not home.startswith((library, "torch.")):
+            return f"has a patched {cls.__name__}.{name}()"
+    return None
+
+
+_METHODS_THAT_COMPUTE = frozenset(
+    {
+        *("forward", "forward_actor", "forward_critic", "extract_features", "_get_action_dist_from_latent"),
+        *("evaluate_actions", "predict_values", "get_distribution"),
+        *("proba_distribution", "get_actions", "sample", "log_prob", "entropy"),
+        *("add", "get", "_get_samples", "to_torch", "compute_returns_and_advantage"),
+        *("step", "_on_step"),
+    }
+)
+_methods_by_class: dict[type, frozenset[str]] = {}
+
+
+def _methods(cls: type) -> frozenset[str]:
+    if cls not in _methods_by_class:
+        _methods_by_class[cls] = frozenset(name for name in dir(cls) if callable(getattr(cls, name, None)))
+    return _methods_by_class[cls]

@@ -1,0 +1,22 @@
+"""The exceptions that callers may want to catch by type."""
+
+
+class NonFiniteError(ValueError):
+    """Training met a NaN or an infinity. The weights and the optimizer keep their last good values.
+
+    :param quantity: ``"observation"``, ``"reward"``, ``"policy output"``, ``"loss"``, ``"gradient"`` or ``"KL"``
+    :param timestep: The model's ``num_timesteps`` when it was found
+    :param detail: Where it was, and what to look at
+    """
+
+    def __init__(self, quantity: str, timestep: int, detail: str) -> None:
+        super().__init__(quantity, timestep, detail)
+        self.quantity = quantity
+        self.timestep = timestep
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return (
+            f"NaN or infinite {self.quantity} at timestep {self.timestep}: {self.detail}. "
+            "The weights and the optimizer keep their last good values, and the model can be saved."
+        )

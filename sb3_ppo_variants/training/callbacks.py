@@ -1,0 +1,31 @@
+"""Tells whether a rollout's callbacks can see or change what the loop is doing."""
+
+from stable_baselines3.common import callbacks as sb3
+
+from sb3_ppo_variants.engines.stock import customisation
+
+# These neither read a step's locals nor edit the weights.
+_INDIFFERENT = (
+    sb3.CallbackList,
+    sb3.CheckpointCallback,
+    sb3.ConvertCallback,
+    sb3.EvalCallback,
+    sb3.EveryNTimesteps,
+    sb3.LogEveryNTimesteps,
+    sb3.ProgressBarCallback,
+    sb3.StopTrainingOnNoModelImprovement,
+    sb3.StopTrainingOnRewardThreshold,
+)
+
+
+def is_watching(callback: object) -> bool:
+    """True unless the callback and all its children are SB3's own, and known not to look."""
+    if callback is None:
+        return False
+    if customisation(callback, _INDIFFERENT):
+        return True
+    if isinstance(callback, sb3.LogEveryNTimesteps):
+        return False
+    # A plain function, held by ConvertCallback, counts as a child here, and so as watching.
+    children = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
+    return any(map(is_watching, [*children, *getattr(callback, "callbacks", ())]))
