@@ -34,8 +34,6 @@ from sb3_ppo_variants.training.update import UpdateSettings, run_update
 
 SelfPPOVariant = TypeVar("SelfPPOVariant", bound="PPOVariant")
 
-# Stands in for an infinite clip range, which the formulas would multiply by zero.
-_WIDEST_CLIP = 1e18
 # The share of clipped values above which the critic is mostly held back.
 _HEAVY_VALUE_CLIPPING = 0.5
 
@@ -268,11 +266,11 @@ class PPOVariant(PersistentAlgorithm):
 
     def _current_loss(self) -> Loss:
         self._objective.progress_remaining = self._current_progress_remaining
-        self._objective.clip_range = min(self._scheduled("clip_range", self.clip_range), _WIDEST_CLIP)
+        self._objective.clip_range = self._scheduled("clip_range", self.clip_range)
         value_formula, clip_range_vf = squared_error, math.inf
         if self.clip_range_vf is not None:
             value_formula = VALUE_CLIP_MODES[check_choice("vf_clip_mode", self.vf_clip_mode, VALUE_CLIP_MODES)]  # type: ignore[assignment]
-            clip_range_vf = min(self._scheduled("clip_range_vf", self.clip_range_vf), _WIDEST_CLIP)
+            clip_range_vf = self._scheduled("clip_range_vf", self.clip_range_vf)
         return Loss(
             self._objective,
             value_formula,

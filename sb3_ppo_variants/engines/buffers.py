@@ -12,6 +12,27 @@ def is_stock(buffer: RolloutBuffer) -> bool:
     return customisation(buffer, (RolloutBuffer, DictRolloutBuffer)) is None
 
 
+def add(
+    buffer: RolloutBuffer,
+    observations: np.ndarray,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    episode_starts: np.ndarray,
+    values: np.ndarray,
+    log_probs: np.ndarray,
+) -> None:
+    """``RolloutBuffer.add`` for arrays, without its six spare copies."""
+    step = buffer.pos
+    buffer.observations[step] = observations if observations.ndim > 1 else observations[:, None]
+    buffer.actions[step] = actions if actions.ndim == 2 else actions.reshape(buffer.n_envs, -1)
+    buffer.rewards[step] = rewards
+    buffer.episode_starts[step] = episode_starts
+    buffer.values[step] = values.ravel()
+    buffer.log_probs[step] = log_probs
+    buffer.pos = step + 1
+    buffer.full = step + 1 == buffer.buffer_size
+
+
 def flatten(buffer: RolloutBuffer) -> int:
     """Leave the buffer as its first ``get`` would, one row a sample, and return the number of rows."""
     if not buffer.full:

@@ -1,6 +1,6 @@
 """What the rollout loop and the update loop ask of an engine."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -29,6 +29,9 @@ class MinibatchStats(NamedTuple):
 class Collector(Protocol):
     """Serves one rollout."""
 
+    #: Adds one step to the buffer: observations, actions, rewards, episode starts, values and log-probabilities.
+    store: Callable[..., None]
+
     def act(self, observations: Observations) -> tuple[np.ndarray, Outputs, Outputs]:
         """Sample actions. Also gives values, ``(n_envs, 1)``, and log-probabilities, ``(n_envs,)``.
 
@@ -43,18 +46,6 @@ class Collector(Protocol):
 
     def follow_edits(self) -> None:
         """Take up any change that a callback has made to the weights."""
-
-    def store(
-        self,
-        observations: Observations,
-        actions: np.ndarray,
-        rewards: np.ndarray,
-        episode_starts: np.ndarray,
-        values: Outputs,
-        log_probs: Outputs,
-        /,
-    ) -> None:
-        """Add one step to the buffer."""
 
     def compute_advantages(self, last_values: th.Tensor, dones: np.ndarray) -> None:
         """Fill the buffer's advantages and returns."""

@@ -4,6 +4,9 @@ from collections.abc import Collection
 from types import FunctionType
 from typing import Any
 
+import torch as th
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
 
 def customisation(instance: Any, classes: Collection[type]) -> str | None:
     """How ``instance`` departs from a plain instance of one of ``classes``, or None if it does not."""
@@ -20,6 +23,22 @@ def customisation(instance: Any, classes: Collection[type]) -> str | None:
         if not home.startswith((library, "torch.")):
             return f"has a patched {cls.__name__}.{name}()"
     return None
+
+
+def adam_customisation(optimizer: th.optim.Optimizer) -> str | None:
+    """How an optimizer departs from plain Adam or AdamW with one group, or None if it does not."""
+    if how := customisation(optimizer, (th.optim.Adam, th.optim.AdamW)):
+        return how
+    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    if any(hooks) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        return "has hooks"
+    group, *other_groups = optimizer.param_groups
+    if other_groups:
+        return "has several parameter groups"
+    for option in ("amsgrad", "maximize", "capturable", "differentiable"):
+        if group[option]:
+            return f"has {option}=True"
+    return None if group["eps"] > 0 else "has eps=0"
 
 
 _METHODS_THAT_COMPUTE = frozenset(

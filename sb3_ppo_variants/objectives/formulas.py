@@ -13,13 +13,8 @@ ValueTerms = tuple[Samples, Samples]  # loss, d loss / d value
 PolicyFormula = Callable[..., PolicyTerms]
 ValueFormula = Callable[[Samples, Samples, Samples, float], ValueTerms]
 
-
-def clamp(x: Samples, low: float, high: float) -> tuple[Samples, Samples]:
-    """``x`` held within the bounds, and whether it was within them already."""
-    below = x < low
-    above = x > high
-    inside = (below | above) == 0
-    return inside * x + below * low + above * high, inside
+# Stands in for an infinite clip range, which a false comparison would turn into NaN.
+_WIDEST = 1e18
 
 
 def unclipped(ratio: Samples, advantage: Samples, kl: Samples) -> PolicyTerms:
@@ -32,7 +27,7 @@ def clipped(ratio: Samples, advantage: Samples, kl: Samples, clip_range: float) 
     """-min(r A, clip(r, 1 - eps, 1 + eps) A) (Schulman et al. 2017)."""
     # Clipping caps the gain over r = 1 at eps |A|, and leaves a loss as it is.
     gain = (ratio - 1) * advantage
-    cap = clip_range * abs(advantage)
+    cap = min(clip_range, _WIDEST) * abs(advantage)
     free = gain <= cap
     return -(advantage + free * gain + (gain > cap) * cap), free * -advantage, 0.0
 
@@ -51,7 +46,9 @@ def squared_error(value: Samples, old_value: Samples, target: Samples, clip_rang
 
 def clamped_error(value: Samples, old_value: Samples, target: Samples, clip_range: float) -> ValueTerms:
     """(Vc - R)^2 with Vc = V_old + clip(V - V_old, -c, c), as in Stable-Baselines3."""
-    change, inside = clamp(value - old_value, -clip_range, clip_range)
+    change, limit = value - old_value, min(clip_range, _WIDEST)
+    inside = abs(change) <= limit
+    change = inside * change + (change > limit) * limit - (change < -limit) * limit
     loss, slope = squared_error(old_value + change, old_value, target, clip_range)
     return loss, inside * slope
 

@@ -8,12 +8,6 @@ import numpy as np
 from sb3_ppo_variants.engines.interface import MinibatchStats
 from sb3_ppo_variants.errors import NonFiniteError
 
-_ADVICE = {
-    "observation": "check the environment",
-    "reward": "check the environment",
-    "policy output": "the weights or the observations are too large",
-}
-
 
 def check_batch(quantity: str, batch: Any, timestep: int, key: str = "", first_env: int = 0) -> None:
     """Check an array with a row for each env, or a dict of them."""
@@ -24,7 +18,7 @@ def check_batch(quantity: str, batch: Any, timestep: int, key: str = "", first_e
     elif batch.dtype.kind == "f" and not math.isfinite(np.vdot(batch, batch)):
         for env, *index in np.argwhere(~np.isfinite(batch))[:1].tolist():
             place = (f" under key {key!r}" if key else "") + (f" at index {index}" if index else "")
-            detail = f"env {first_env + env} has {batch[(env, *index)]}{place}; {_ADVICE[quantity]}"
+            detail = f"env {first_env + env} has {batch[(env, *index)]}{place}; check the environment"
             raise NonFiniteError(quantity, timestep, detail)
 
 

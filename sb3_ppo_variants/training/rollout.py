@@ -59,8 +59,8 @@ def collect_rollout(
             try:
                 actions, values, log_probs = collector.act(obs)
             except FloatingPointError as error:
-                raise NonFiniteError("policy output", model.num_timesteps, "the distribution has NaNs") from error
-            check_batch("policy output", actions, model.num_timesteps)
+                detail = "no action can be drawn; the weights or the observations are too large"
+                raise NonFiniteError("policy output", model.num_timesteps, detail) from error
             clipped_actions = to_env_actions(actions)
 
             new_obs, rewards, dones, infos = env.step(clipped_actions)

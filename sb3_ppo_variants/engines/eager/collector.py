@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import MethodType
 
 import numpy as np
 import torch as th
@@ -13,7 +14,8 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ppo_variants.engines import buffers
 from sb3_ppo_variants.engines.eager.distributions import Unvalidated, describe
-from sb3_ppo_variants.engines.interface import Observations
+from sb3_ppo_variants.engines.interface import Observations, Outputs
+from sb3_ppo_variants.engines.stock import customisation
 
 
 class TorchCollector:
@@ -21,15 +23,15 @@ class TorchCollector:
         self._policy = policy
         self._buffer = buffer
         self._device = policy.device
-        on_cuda = self._device.type == "cuda"
-        # Callbacks and custom buffers expect the outputs on the policy's device.
-        self._outputs_to_host = on_cuda and not watched and buffers.is_stock(buffer)
+        # Callbacks and other buffers expect tensors on the policy's device.
+        self._as_arrays = not watched and customisation(buffer, (RolloutBuffer,)) is None
+        self._on_cuda = self._device.type == "cuda"
         # On CUDA, a discrete draw from NaNs kills the context and the weights with it: there the checks must stay.
-        keep_checks = on_cuda and not isinstance(policy.action_space, spaces.Box)
+        keep_checks = self._on_cuda and not isinstance(policy.action_space, spaces.Box)
         self._validation: AbstractContextManager[None] = nullcontext() if keep_checks else Unvalidated()
-        self.store: Callable[..., None] = buffer.add
+        self.store: Callable[..., None] = MethodType(buffers.add, buffer) if self._as_arrays else buffer.add
 
-    def act(self, observations: Observations) -> tuple[np.ndarray, th.Tensor, th.Tensor]:
+    def act(self, observations: Observations) -> tuple[np.ndarray, Outputs, Outputs]:
         tensors = obs_as_tensor(observations, self._device)
         with th.no_grad(), self._validation:
             try:
@@ -38,10 +40,15 @@ class TorchCollector:
                 if self._distribution_has_nans(tensors):
                     raise FloatingPointError from error
                 raise
-        if self._outputs_to_host:
-            # The blocking copy of the actions waits for these too.
+        if self._as_arrays and self._on_cuda:
+            # The blocking copy of the actions waits for these too, so a step has one host sync.
             values, log_probs = values.to("cpu", non_blocking=True), log_probs.to("cpu", non_blocking=True)
-        return actions.cpu().numpy(), values, log_probs
+        actions = actions.cpu().numpy()
+        if actions.dtype.kind == "f" and not np.isfinite(actions).all():
+            raise FloatingPointError
+        if self._as_arrays:
+            return actions, values.cpu().numpy(), log_probs.cpu().numpy()
+        return actions, values, log_probs
 
     def values(self, observations: Observations) -> th.Tensor:
         with th.no_grad():

@@ -8,6 +8,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ppo_variants.engines.eager.distributions import evaluate_with_distribution
 from sb3_ppo_variants.engines.eager.minibatches import Minibatch, Minibatches
+from sb3_ppo_variants.engines.eager.optimizer import Stepper
 from sb3_ppo_variants.engines.eager.reference import ReferencePolicy, acting_mode, current_distribution
 from sb3_ppo_variants.engines.interface import MinibatchStats
 from sb3_ppo_variants.objectives.loss import ADVANTAGE_EPSILON, Loss
@@ -18,6 +19,7 @@ class TorchLearner:
         self._policy = policy
         self._loss = loss
         self._parameters = list(policy.parameters())
+        self._stepper = Stepper(policy.optimizer)
         self._minibatches = Minibatches(buffer, policy.device, batch_size)
         self._reference = ReferencePolicy(policy, self._minibatches) if loss.objective.needs_kl else None
 
@@ -46,7 +48,7 @@ class TorchLearner:
         total = policy_loss.add(value_loss, alpha=loss.vf_coef).mean()
         if loss.ent_coef:
             total = total.add(entropy_loss.mean(), alpha=loss.ent_coef)
-        self._policy.optimizer.zero_grad()
+        self._stepper.zero_grad()
         total.backward()
 
         with th.no_grad():
@@ -64,7 +66,7 @@ class TorchLearner:
     def apply_step(self, gradient_scale: float) -> None:
         if gradient_scale < 1:
             th._foreach_mul_(self._gradients, gradient_scale)
-        self._policy.optimizer.step()
+        self._stepper.step()
 
     def mean_kl(self) -> float:
         assert self._reference is not None

@@ -1,11 +1,13 @@
 """Acting in one kernel call a step, and writing straight into SB3's buffer."""
 
-from typing import Any
+from collections.abc import Callable
+from types import MethodType
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 
+from sb3_ppo_variants.engines import buffers
 from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.fused.kernels import advantages, passes
 from sb3_ppo_variants.engines.fused.mlp import FusedMlp
@@ -17,6 +19,7 @@ class FusedCollector:
         self._mlp = mlp
         self._buffer = buffer
         self._n_envs = buffer.n_envs
+        self.store: Callable[..., None] = MethodType(buffers.add, buffer)
         self._action_shape = (buffer.n_envs, *(buffer.action_space.shape or ()))
         self._integer_actions = mlp.distribution == at.CATEGORICAL
 
@@ -30,7 +33,8 @@ class FusedCollector:
     def act(self, observations: Observations) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         mlp = self._mlp
         noise, actions, values, log_probs = next(self._rows)
-        passes.act(*mlp.arrays, mlp.encode(observations, self._n_envs), noise, actions, values, log_probs)
+        if not passes.act(*mlp.arrays, mlp.encode(observations, self._n_envs), noise, actions, values, log_probs):
+            raise FloatingPointError
         if self._integer_actions:
             actions = actions.astype(np.int64)
         return actions.reshape(self._action_shape), values, log_probs
@@ -44,26 +48,6 @@ class FusedCollector:
     def follow_edits(self) -> None:
         if self._mlp.storage.weights_moved():
             self._mlp.storage.adopt_weights()
-
-    def store(
-        self,
-        observations: Any,
-        actions: np.ndarray,
-        rewards: np.ndarray,
-        episode_starts: np.ndarray,
-        values: np.ndarray,
-        log_probs: np.ndarray,
-    ) -> None:
-        buffer = self._buffer
-        step = buffer.pos
-        buffer.observations[step] = observations if observations.ndim > 1 else observations[:, None]
-        buffer.actions[step] = actions if actions.ndim == 2 else actions.reshape(self._n_envs, -1)
-        buffer.rewards[step] = rewards
-        buffer.episode_starts[step] = episode_starts
-        buffer.values[step] = values.ravel()
-        buffer.log_probs[step] = log_probs
-        buffer.pos = step + 1
-        buffer.full = step + 1 == buffer.buffer_size
 
     def compute_advantages(self, last_values: th.Tensor, dones: np.ndarray) -> None:
         buffer = self._buffer

@@ -12,10 +12,9 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from torch import nn
 from torch.nn.modules import module as torch_module
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sb3_ppo_variants.engines.fused import layout as at
-from sb3_ppo_variants.engines.stock import customisation
+from sb3_ppo_variants.engines.stock import adam_customisation, customisation
 from sb3_ppo_variants.objectives.base import FormulaObjective, Objective
 from sb3_ppo_variants.objectives.formulas import POLICY_FORMULAS
 
@@ -146,17 +145,10 @@ def _parameters(policy: ActorCriticPolicy) -> Iterator[str]:
 
 def _optimizer(policy: ActorCriticPolicy) -> Iterator[str]:
     optimizer = policy.optimizer
-    yield from _unless_stock("the optimizer", optimizer, th.optim.Adam, th.optim.AdamW)
-    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
-    if any(hooks) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
-        yield "the optimizer has hooks"
-    group, *other_groups = optimizer.param_groups
-    if other_groups or sorted(map(id, group["params"])) != sorted(map(id, parameters_in_use(policy))):
-        yield "the optimizer does not hold all of the policy's parameters, and no others, in one group"
-    for option in ("amsgrad", "maximize", "capturable", "differentiable"):
-        if group[option]:
-            yield f"Adam has {option}=True"
-    if not group["eps"] > 0:
-        yield "Adam has eps=0"
+    if how := adam_customisation(optimizer):
+        yield f"the optimizer {how}"
+    (group,) = optimizer.param_groups
+    if sorted(map(id, group["params"])) != sorted(map(id, parameters_in_use(policy))):
+        yield "the optimizer does not hold exactly the policy's parameters"
     if len({float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in group["params"]}) > 1:
         yield "Adam has stepped some parameters more often than others"

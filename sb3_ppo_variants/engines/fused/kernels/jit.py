@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
-from numba.extending import register_jitable
+from numba.extending import intrinsic, register_jitable
 
 from sb3_ppo_variants.engines.fused import layout
 from sb3_ppo_variants.objectives import formulas, loss
@@ -31,6 +31,16 @@ def helper(function: Function) -> Function:
 def summing_helper(function: Function) -> Function:
     """A helper whose sums may be reordered, which lets them vectorise."""
     return register_jitable(**{**_OPTIONS, "fastmath": {"contract", "reassoc", "nsz"}})(function)
+
+
+@intrinsic
+def address(_: Any, array: Any, offset: Any) -> tuple[Any, Callable[..., Any]]:
+    """A pointer into a contiguous array, for ``numba.carray``: such views skip reference counts and reshape checks."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
+
+    return numba.types.CPointer(array.dtype)(array, numba.intp), generate
 
 
 def kernel(*argument_types: Any) -> Callable[[Function], Function]:

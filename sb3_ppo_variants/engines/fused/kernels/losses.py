@@ -10,7 +10,6 @@ from sb3_ppo_variants.objectives import formulas
 from sb3_ppo_variants.objectives.formulas import POLICY_FORMULAS, VALUE_FORMULAS, PolicyTerms, ValueTerms
 from sb3_ppo_variants.objectives.loss import ADVANTAGE_EPSILON
 
-helper(formulas.clamp)
 for _formula in POLICY_FORMULAS + VALUE_FORMULAS:
     helper(_formula)
 

@@ -5,17 +5,23 @@ backward pass turns the slopes into the gradient at the layer's pre-activations,
 """
 
 import numpy as np
+from numba import carray
 
 from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.fused.kernels import elementary as fn
 from sb3_ppo_variants.engines.fused.kernels.elementary import ONE, ZERO
-from sb3_ppo_variants.engines.fused.kernels.jit import helper
+from sb3_ppo_variants.engines.fused.kernels.jit import address, helper
 
 
 @helper
 def _weight(flat: np.ndarray, layer: np.ndarray) -> np.ndarray:
     start, n_outputs, n_inputs = int(layer[at.WEIGHT_OFFSET]), int(layer[at.N_OUTPUTS]), int(layer[at.N_INPUTS])
-    return flat[start : start + n_outputs * n_inputs].reshape((n_outputs, n_inputs))
+    return carray(address(flat, start), (n_outputs, n_inputs))
+
+
+@helper
+def _flat(matrix: np.ndarray) -> np.ndarray:
+    return carray(address(matrix, 0), matrix.size)
 
 
 @helper
@@ -23,17 +29,17 @@ def _block(work: np.ndarray, layer: np.ndarray, rows: int, which: int) -> np.nda
     width = int(layer[at.N_OUTPUTS])
     padded_width = -(-width // at.ALIGNMENT) * at.ALIGNMENT
     start = rows * (int(layer[at.WORK_OFFSET]) + which * padded_width)
-    return work[start : start + rows * width].reshape((rows, width))
+    return carray(address(work, start), (rows, width))
 
 
 @helper
 def outputs_of(work: np.ndarray, layer: np.ndarray, rows: int) -> np.ndarray:
-    return _block(work, layer, rows, np.int64(0))  # type: ignore[arg-type]
+    return _block(work, layer, rows, 0)
 
 
 @helper
 def slopes_of(work: np.ndarray, layer: np.ndarray, rows: int) -> np.ndarray:
-    return _block(work, layer, rows, np.int64(1))  # type: ignore[arg-type]
+    return _block(work, layer, rows, 1)
 
 
 @helper
@@ -79,7 +85,7 @@ def forward(layers: np.ndarray, weights: np.ndarray, features: np.ndarray, work:
                 outputs[row, column] += bias[column]
         slopes = slopes_of(work, layer, rows)
         activation, parameter = int(layer[at.ACTIVATION]), np.float32(layer[at.ACTIVATION_PARAMETER])
-        activate(activation, parameter, outputs.reshape(outputs.size), slopes.reshape(slopes.size))
+        activate(activation, parameter, _flat(outputs), _flat(slopes))
         inputs = outputs
     return inputs
 
@@ -103,7 +109,6 @@ def backward(
                 bias_gradient[column] += delta[row, column]
         if index:
             np.dot(delta, _weight(weights, layer), inputs)
-            incoming = inputs.reshape(inputs.size)
-            slopes = slopes_of(work, layers[index - 1], rows).reshape(inputs.size)
+            incoming, slopes = _flat(inputs), _flat(slopes_of(work, layers[index - 1], rows))
             for i in range(len(slopes)):
                 slopes[i] *= incoming[i]

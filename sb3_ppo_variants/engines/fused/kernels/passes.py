@@ -1,5 +1,7 @@
 """Whole passes through the actor and the critic, one call each."""
 
+import math
+
 import numpy as np
 from numba import float32, float64, int64
 
@@ -34,21 +36,24 @@ def act(
     actions: Array,
     values: Array,
     log_probs: Array,
-) -> None:
-    """Fill ``actions``, ``values`` and ``log_probs``."""
+) -> bool:
+    """Fill ``actions``, ``values`` and ``log_probs``. False means that the distribution was not finite."""
     log_std = weights[head[at.LOG_STD_OFFSET] :]
     parameters = network.forward(actor, weights, features, work)
     heads.to_parameters(head, parameters)
     heads.sample(head, parameters, log_std, noise, actions)
     heads.log_probs(head, parameters, log_std, actions, log_probs)
     estimates = network.forward(critic, weights, features, work)
+    finite = True
     for row in range(len(values)):
         values[row, 0] = estimates[row, 0]
+        finite &= math.isfinite(log_probs[row])
+    return finite
 
 
 @kernel(_LAYERS, _VECTOR, _VECTOR, _MATRIX)
 def outputs(layers: Array, weights: Array, work: Array, features: Array) -> Array:
-    """One network's outputs, valid until ``work`` is next used."""
+    """One network's outputs: a view of ``work`` that does not keep it alive, so copy it at once."""
     return network.forward(layers, weights, features, work)
 
 

@@ -1,0 +1,114 @@
+"""The torch engine on a GPU. Skipped without one."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ppo_variants import NonFiniteError, PPOVariant, load_agent
+from tests.helpers import (
+    ACTION_SPACES,
+    IMAGE,
+    OBJECTIVES,
+    VECTOR,
+    Calls,
+    assert_identical,
+    assert_same_training_state,
+    collect,
+    copy_rollout,
+    noise_env,
+    small_model,
+    update,
+)
+from tests.test_sb3_parity import WHOLE_RUNS
+
+pytestmark = [
+    pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA device"),
+    pytest.mark.filterwarnings("ignore:.*(on the GPU|clipped)"),
+]
+
+
+@pytest.mark.parametrize("case", WHOLE_RUNS)
+def test_a_whole_run_matches_sb3(case, monkeypatch):
+    monkeypatch.setattr(th.backends.cudnn, "allow_tf32", False)  # the tolerance is float32's
+    make_env, kwargs = WHOLE_RUNS[case]
+    theirs = small_model(make_env(), algorithm=PPO, device="cuda", **kwargs).learn(192)
+    assert_same_training_state(small_model(make_env(), device="cuda", **kwargs).learn(192), theirs)
+
+
+@pytest.mark.parametrize("action", ACTION_SPACES)
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_an_update_matches_the_fused_engines(objective, action):
+    kwargs = {
+        "objective": objective,
+        "learning_rate": 3e-3,
+        "ent_coef": 0.05,
+        "clip_range_vf": 0.1,
+        "vf_clip_mode": "max",
+    }
+    gpu, cpu = (small_model(noise_env(action), device=device, **kwargs) for device in ("cuda", "cpu"))
+    assert (gpu.active_engine, cpu.active_engine) == ("torch", "fused")
+    copy_rollout(collect(gpu), cpu)
+    assert update(gpu) == pytest.approx(update(cpu), rel=1e-4, abs=1e-6)
+    assert_same_training_state(gpu, cpu)
+
+
+def test_auto_picks_the_cpu_for_a_stock_mlp_only(tmp_path):
+    for policy, observation, expected in [("MlpPolicy", VECTOR, "cpu"), ("CnnPolicy", IMAGE, "cuda")]:
+        model = small_model(noise_env(observation=observation), policy, device="auto").learn(64)
+        model.save(tmp_path / "model")
+        loaded = PPOVariant.load(tmp_path / "model", noise_env(observation=observation)).learn(64)
+        assert model.device.type == loaded.device.type == loaded.policy.device.type == expected
+
+
+def count_syncs(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        th.cuda.set_sync_debug_mode("warn")
+        try:
+            action()
+        finally:
+            th.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("action", ACTION_SPACES)
+@pytest.mark.parametrize("objective", ["clip", "adaptive_kl"])
+def test_a_minibatch_has_one_host_sync(objective, action):
+    model = small_model(noise_env(action), objective=objective, device="cuda").learn(64)
+    three_epochs = count_syncs(model.train)
+    model.n_epochs += 1
+    assert count_syncs(model.train) - three_epochs == 4
+
+
+def test_callbacks_get_tensors_on_the_device():
+    devices = set()
+    look = Calls(lambda callback: devices.update(callback.locals[key].device.type for key in ("values", "obs_tensor")))
+    watched = small_model(device="cuda").learn(128, look)
+    assert devices == {"cuda"}
+    assert_identical(watched, small_model(device="cuda").learn(128))
+
+
+@pytest.mark.parametrize("action", ACTION_SPACES)
+def test_a_broken_policy_leaves_the_device_usable(action, tmp_path):
+    model = small_model(noise_env(action), device="cuda")
+    model.policy.action_net.bias.data[0] = np.nan
+    with pytest.raises(NonFiniteError, match="policy output"):
+        model.learn(64)
+    model.save(tmp_path / "model")
+
+
+def test_resuming_is_exact_and_the_file_opens_on_the_cpu(tmp_path):
+    def start():
+        env = VecNormalize(noise_env("box", spaces.Dict(a=VECTOR)))
+        return small_model(env, "MultiInputPolicy", device="cuda", objective="adaptive_kl")
+
+    first = start().learn(128)
+    first.save(tmp_path / "model")
+    resumed = PPOVariant.load(tmp_path / "model", first.env, force_reset=False).learn(128, reset_num_timesteps=False)
+    assert_identical(resumed, start().learn(256))
+    assert load_agent(tmp_path / "model", "cpu").predict({"a": np.zeros(5)})[0].shape == (3,)

@@ -1,0 +1,66 @@
+"""What a new process pays: imports, and the kernels' cache."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import sb3_ppo_variants
+from tests.helpers import run_python
+
+TRAIN = """
+from numba.core import event
+from sb3_ppo_variants import PPOVariant
+with event.install_recorder("numba:compile") as compilations:
+    for env, objective in [("CartPole-v1", "clip"), ("Pendulum-v1", "adaptive_kl")]:
+        PPOVariant("MlpPolicy", env, n_steps=64, objective=objective, engine="fused").learn(64)
+print(len(compilations.buffer))
+"""
+NOTICE = "Compiling the fused engine's kernels"
+
+
+def test_importing_is_lazy_and_changes_no_global_setting():
+    code = """
+import os, sys
+import sb3_ppo_variants
+assert "torch" not in sys.modules
+import stable_baselines3, threadpoolctl, torch
+
+def settings():
+    threads = {pool["filepath"]: pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+    return threads, (torch.get_num_threads(), torch.distributions.Distribution._validate_args, dict(os.environ))
+
+threads, before = settings()
+for name in sb3_ppo_variants.__all__:
+    getattr(sb3_ppo_variants, name)
+assert settings()[1] == before
+for engine in ("fused", "torch"):
+    sb3_ppo_variants.PPOVariant("MlpPolicy", "CartPole-v1", n_steps=64, engine=engine).learn(64)
+assert settings()[1][:2] == before[:2]
+assert threads.items() <= settings()[0].items() and len(set(settings()[0].values())) <= len(set(threads.values()))
+"""
+    run_python(code)
+
+
+def test_kernels_compile_once_even_for_a_read_only_install_and_racing_workers(tmp_path):
+    package = tmp_path / "site" / "sb3_ppo_variants"
+    shutil.copytree(Path(sb3_ppo_variants.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    # Permissions do not bind root, but a file in the cache folder's place binds everyone.
+    (package / "engines" / "fused" / "kernels" / "__pycache__").touch()
+    env = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"}
+    place = {"cwd": package.parent, "env": env | {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache")}}
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    workers = [subprocess.Popen([sys.executable, "-c", TRAIN], **place, **pipes) for _ in range(2)]
+    notices = [worker.communicate()[1].count(NOTICE) for worker in workers]
+    assert [worker.returncode for worker in workers] == [0, 0]
+    assert max(notices) == 1
+
+    later = run_python(TRAIN, **place)
+    assert (later.stdout.strip(), later.stderr) == ("0", "")
+
+    # The formulas are callees in another file, whose change Numba alone would miss.
+    with (package / "objectives" / "formulas.py").open("a") as file:
+        file.write("# changed\n")
+    assert NOTICE in run_python(TRAIN, **place).stderr
