@@ -1,13 +1,12 @@
 """Training speed beside Stable-Baselines3's PPO: same hyperparameters, SB3's own vector env, warm.
 
-    python benchmarks/speed.py [--only NAME ...] [--repeats 3] [--output benchmarks/results/speed.csv]
+    python benchmarks/speed.py [--only NAME ...] [--repeats 3]
 
 Contenders take turns, and each figure is the median over the repeats. SB3 is timed at each thread count, and its
 best counts. Run it with nothing else running.
 """
 
 import argparse
-import csv
 import os
 import statistics
 import time
@@ -20,6 +19,7 @@ import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from tables import record
 
 from sb3_ppo_variants import PPOVariant
 
@@ -106,20 +106,11 @@ def measure(name: str, repeats: int) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="print these workloads, and keep no table")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--output", help="a CSV file to write")
     args = parser.parse_args()
-    rows = []
-    for name in args.only:
-        for row in measure(name, args.repeats):
-            print(*(f"{key}={value}" for key, value in row.items()), flush=True)
-            rows.append(row)
-    if args.output:
-        with open(args.output, "w", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+    rows = (row for name in args.only or WORKLOADS for row in measure(name, args.repeats))
+    record(rows, None if args.only else "speed")
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
-from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ppo_variants.engines import buffers
 from sb3_ppo_variants.engines.eager.distributions import Unvalidated, describe
+from sb3_ppo_variants.engines.eager.minibatches import to_device
 from sb3_ppo_variants.engines.interface import Observations, Outputs
 from sb3_ppo_variants.engines.stock import customisation
 
@@ -32,7 +32,7 @@ class TorchCollector:
         self.store: Callable[..., None] = MethodType(buffers.add, buffer) if self._as_arrays else buffer.add
 
     def act(self, observations: Observations) -> tuple[np.ndarray, Outputs, Outputs]:
-        tensors = obs_as_tensor(observations, self._device)
+        tensors = to_device(observations, self._device)
         with th.no_grad(), self._validation:
             try:
                 actions, values, log_probs = self._policy(tensors)
@@ -52,7 +52,7 @@ class TorchCollector:
 
     def values(self, observations: Observations) -> th.Tensor:
         with th.no_grad():
-            return self._policy.predict_values(obs_as_tensor(observations, self._device))
+            return self._policy.predict_values(to_device(observations, self._device))
 
     def terminal_value(self, observation: Observations) -> float:
         with th.no_grad():

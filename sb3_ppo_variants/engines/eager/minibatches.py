@@ -48,11 +48,8 @@ class Minibatches:
 
     def _take(self, rows: np.ndarray) -> Minibatch:
         stored = self._buffer.observations
-        observations: PyTorchObs
-        if isinstance(stored, dict):
-            observations = {key: self._to_device(array[rows]) for key, array in stored.items()}
-        else:
-            observations = self._to_device(stored[rows])
+        taken = {key: array[rows] for key, array in stored.items()} if isinstance(stored, dict) else stored[rows]
+        observations = self._to_device(taken)
         index = self._to_device(rows)
         old_values, old_log_prob, advantages, returns = self._columns.index_select(1, index).unbind()
         actions = self._actions.index_select(0, index)
@@ -67,6 +64,13 @@ class Minibatches:
     def _as_actions(self, stored: th.Tensor) -> th.Tensor:
         return stored.long().flatten() if self._discrete else stored
 
-    def _to_device(self, array: np.ndarray) -> th.Tensor:
-        # CUDA stages pageable memory before it returns, so the array may be freed; other backends make no such promise.
-        return th.from_numpy(array).to(self._device, non_blocking=self._device.type == "cuda")
+    def _to_device(self, arrays: Any) -> Any:
+        return to_device(arrays, self._device)
+
+
+def to_device(arrays: Any, device: th.device) -> Any:
+    """An array, or a dict of them, as tensors. On CUDA the host does not wait for the device."""
+    if isinstance(arrays, dict):
+        return {key: to_device(array, device) for key, array in arrays.items()}
+    # CUDA stages pageable memory before it returns, so the array may change; other backends make no such promise.
+    return th.from_numpy(arrays).to(device, non_blocking=device.type == "cuda")

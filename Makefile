@@ -1,0 +1,25 @@
+# The development environment needs Python 3.11 or newer: make PYTHON=python3.12 test
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: train test benchmark
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+train: $(READY)
+	$(BIN)/python -c 'from sb3_ppo_variants import PPOVariant; PPOVariant("MlpPolicy", "CartPole-v1").learn(progress_bar=True)'
+
+test: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --quiet --numprocesses 2
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/learning.py

@@ -1,0 +1,52 @@
+"""Peak memory and start-up time, each run in a new process. Linux only.
+
+    python benchmarks/footprint.py
+
+"first_learn_seconds" is the first rollout and update less a second one: the cost of loading or compiling kernels.
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch as th
+from speed import WORKLOADS
+from stable_baselines3 import PPO
+from tables import record
+
+from sb3_ppo_variants import PPOVariant
+
+
+def child(algorithm: str, name: str, timesteps: str) -> None:
+    th.set_num_threads(1)
+    workload = WORKLOADS[name]
+    cls = PPO if algorithm == "sb3" else PPOVariant
+    model = cls("MlpPolicy", workload.make_env(), seed=0, device="cpu", **workload.hyperparameters)
+    marks = [time.perf_counter()]
+    for steps in (1, 1, int(timesteps)):
+        model.learn(steps)
+        marks.append(time.perf_counter())
+    first_learn = (marks[1] - marks[0]) - (marks[2] - marks[1])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(json.dumps({"peak_mb": round(peak), "first_learn_seconds": round(first_learn, 2)}))
+
+
+def runs() -> Iterator[dict[str, Any]]:
+    for name, timesteps in (("cartpole", 100_000), ("halfcheetah_256", 20_000)):
+        with tempfile.TemporaryDirectory() as cache:
+            for algorithm, length in (("sb3", 1), ("compiling", 1), ("cached", 1), ("cached", 10)):
+                command = [sys.executable, __file__, algorithm, name, str(length * timesteps)]
+                env = os.environ | {"NUMBA_CACHE_DIR": cache}
+                output = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+                figures = json.loads(output.splitlines()[-1])
+                yield {"workload": name, "run": algorithm, "timesteps": length * timesteps, **figures}
+
+
+if __name__ == "__main__":
+    child(*sys.argv[1:]) if sys.argv[1:] else record(runs(), "footprint")
