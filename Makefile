@@ -11,7 +11,8 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 train: $(READY)
-	$(BIN)/python -c 'from sb3_ppo_variants import PPOVariant; PPOVariant("MlpPolicy", "CartPole-v1").learn(progress_bar=True)'
+	$(BIN)/ppo-variants train --env CartPole-v1 --run-dir runs/first
+	$(BIN)/ppo-variants report runs/first
 
 test: $(READY)
 	$(BIN)/ruff check .
@@ -23,3 +24,4 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/commands.py

@@ -7,7 +7,16 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.algorithms.agent import Agent as Agent
     from sb3_ppo_variants.algorithms.agent import load_agent as load_agent
     from sb3_ppo_variants.algorithms.ppo_variant import PPOVariant as PPOVariant
+    from sb3_ppo_variants.errors import ConfigError as ConfigError
     from sb3_ppo_variants.errors import NonFiniteError as NonFiniteError
+    from sb3_ppo_variants.errors import RunInterrupted as RunInterrupted
+    from sb3_ppo_variants.experiments.config.resolve import load_config as load_config
+    from sb3_ppo_variants.experiments.config.suites import load_suite as load_suite
+    from sb3_ppo_variants.experiments.reports.report import report as report
+    from sb3_ppo_variants.experiments.runs.scoring import evaluate as evaluate
+    from sb3_ppo_variants.experiments.runs.training import train as train
+    from sb3_ppo_variants.experiments.sweeps import bench as bench
+    from sb3_ppo_variants.experiments.zoo import register_with_rl_zoo as register_with_rl_zoo
     from sb3_ppo_variants.objectives.base import Objective as Objective
 
 __version__ = "0.1.0"
@@ -19,6 +28,15 @@ _HOMES = {
     "Objective": "objectives.base",
     "PPOVariant": "algorithms.ppo_variant",
     "load_agent": "algorithms.agent",
+    "ConfigError": "errors",
+    "RunInterrupted": "errors",
+    "load_config": "experiments.config.resolve",
+    "load_suite": "experiments.config.suites",
+    "train": "experiments.runs.training",
+    "evaluate": "experiments.runs.scoring",
+    "bench": "experiments.sweeps",
+    "report": "experiments.reports.report",
+    "register_with_rl_zoo": "experiments.zoo",
 }
 __all__ = list(_HOMES)
 

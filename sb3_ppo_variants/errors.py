@@ -20,3 +20,18 @@ class NonFiniteError(ValueError):
             f"NaN or infinite {self.quantity} at timestep {self.timestep}: {self.detail}. "
             "The weights and the optimizer keep their last good values, and the model can be saved."
         )
+
+
+class ConfigError(ValueError):
+    """A config, a suite or a run folder cannot be used as given. The message says where, and what to change."""
+
+
+class RunInterrupted(Exception):
+    """A run was asked to stop. Its checkpoint is saved, and the same call finishes it."""
+
+
+def missing_extra(extra: str, what: str, requirements: str) -> ConfigError:
+    return ConfigError(
+        f'{what} needs the {extra} extra. In a clone of sb3-ppo-variants run: pip install ".[{extra}]" '
+        f"(or, anywhere: pip install {requirements})"
+    )

@@ -1,8 +1,11 @@
 """Tiny environments over every space, and ways to compare models."""
 
 import copy
+import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +15,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
-from sb3_ppo_variants import PPOVariant
+from sb3_ppo_variants import PPOVariant, load_config
 
 VECTOR = spaces.Box(-2, 3, (5,))
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -131,3 +134,38 @@ def run_python(code, *args, **kwargs):
     result = subprocess.run([sys.executable, "-c", code, *map(str, args)], capture_output=True, text=True, **kwargs)
     assert result.returncode == 0, result.stderr
     return result
+
+
+ROOT = Path(__file__).parent.parent
+TOY = {
+    "gym_packages": ["tests.toy_envs"],
+    "n_timesteps": 640,
+    "n_steps": 64,
+    "batch_size": 32,
+    "n_epochs": 2,
+    "seed": 0,
+}
+
+
+def toy_config(env_id="Toy-v0", **overrides):
+    settings = (
+        TOY
+        if overrides.get("algo", "ppo").startswith("ppo")
+        else {key: TOY[key] for key in ("gym_packages", "n_timesteps", "seed")}
+    )
+    return load_config(env_id, **settings | overrides)
+
+
+def start_command(*args, **kwargs):
+    """The real command in a process of its own."""
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-m", "sb3_ppo_variants", *map(str, args)], env=env, **pipes, **kwargs)
+
+
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

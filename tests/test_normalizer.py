@@ -186,7 +186,7 @@ def test_the_normaliser_goes_underneath_a_given_frame_stack(path):
 
 
 def test_reset_clears_the_frame_stack():
-    agent = Agent(small_model(VecFrameStack(raw_env(), 3)))
+    agent = Agent.from_model(small_model(VecFrameStack(raw_env(), 3)))
     first, second = (agent.predict(RAW[0], deterministic=True)[0] for _ in range(2))
     agent.reset()
     assert not np.array_equal(first, second)

@@ -1,63 +1,88 @@
 """A trained policy together with its preprocessing, for use on raw observations."""
 
 import copy
+import json
+import os
 import warnings
+import zipfile
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.utils import is_vectorized_observation
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.utils import ConstantSchedule, get_device, is_vectorized_observation
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_ppo_variants.algorithms.archive import Location
-from sb3_ppo_variants.algorithms.persistence import MISSING_STATISTICS
-from sb3_ppo_variants.algorithms.ppo_variant import PPOVariant
+from sb3_ppo_variants.algorithms import archive
+from sb3_ppo_variants.algorithms.arguments import choose_device
+from sb3_ppo_variants.algorithms.persistence import MISSING_STATISTICS, PersistentAlgorithm, lacks_statistics
 from sb3_ppo_variants.envs.normalizer import normalizers_in
+from sb3_ppo_variants.envs.preprocessing import Preprocessing
 
-# Acting needs none of these, whose pickled code may not load where the agent is deployed.
-_TRAINING_ONLY: dict[str, Any] = {
-    "learning_rate": 0.0,
-    "lr_schedule": None,
-    "clip_range": 0.0,
-    "clip_range_vf": None,
-    "vf_clip_mode": "clamp",
-    "ent_coef": 0.0,
-    "objective": "unclipped",
-    "engine": "auto",
-    "rollout_buffer_class": None,
-    "rollout_buffer_kwargs": {},
-    "verbose": 0,
-}
+# All that building a policy takes. The rest of a model's data may be pickled code that does not load here.
+_NEEDED = ("policy_class", "policy_kwargs", "observation_space", "action_space", "_last_original_obs")
 
 
-def load_agent(path: Location, device: th.device | str = "auto") -> "Agent":
-    """Load a saved model for acting. The file holds pickles, so load only files that you trust."""
-    return Agent(PPOVariant.load(path, device=device, custom_objects=copy.deepcopy(_TRAINING_ONLY)))
+def load_agent(path: archive.Location, device: th.device | str = "auto", best: bool = False) -> "Agent":
+    """Load a saved model for acting. The file holds pickles, so load only files that you trust.
+
+    :param path: A model's zip, or a run folder
+    :param best: For a run folder: take its best model rather than its last
+    """
+    if isinstance(path, str | os.PathLike) and Path(path, "model.zip").is_file():
+        path = Path(path, "best_model.zip" if best else "model.zip")
+    elif best:
+        raise ValueError(f"best=True needs a run folder, and {path} has no model.zip")
+    content = archive.read(path)
+    state = archive.read_state(content, str(path), skip=("objective", "ent_coef", "random_streams"))
+    with zipfile.ZipFile(content) as members:
+        saved = json.loads(members.read("data"))
+    unused = {key: None for key, value in saved.items() if isinstance(value, dict) and key not in _NEEDED}
+    data, parameters, _ = load_from_zip_file(content, custom_objects=unused, device="cpu")
+    assert data is not None
+
+    preprocessing = Preprocessing.from_state(state.get("preprocessing")) or Preprocessing(data["observation_space"])
+    if lacks_statistics(data, preprocessing):
+        raise ValueError(MISSING_STATISTICS)
+    options = {**data["policy_kwargs"], **({"use_sde": True} if data.get("use_sde") else {})}
+    policy = data["policy_class"](data["observation_space"], data["action_space"], ConstantSchedule(0.0), **options)
+    policy.load_state_dict(parameters["policy"])
+    policy.to(get_device(choose_device(device, type(policy), options, engine="auto")))
+    if data.get("use_sde"):
+        policy.reset_noise()
+    if foreign := preprocessing.foreign_wrappers:
+        warnings.warn(
+            f"The model trained with {', '.join(foreign)} outside its VecNormalize, which an agent cannot rebuild. "
+            "If that changes observations or actions, use PPOVariant.load with the env wrapped as in training.",
+            stacklevel=2,
+        )
+    return Agent(policy, preprocessing)
 
 
 class Agent:
-    """Acts on observations as the environment gives them: it normalises, stacks and transposes as training did.
+    """Acts on observations as the environment gives them: it normalises, stacks and transposes as training did."""
 
-    :param model: A trained model. Its normaliser's statistics are copied, and stay frozen
-    """
-
-    def __init__(self, model: PPOVariant) -> None:
-        if model.lacks_statistics():
-            raise ValueError(MISSING_STATISTICS)
-        self.policy = model.policy
-        self._preprocessing = model.get_preprocessing()
-        self.observation_space = self._preprocessing.raw_space
-        self.action_space = model.action_space
+    def __init__(self, policy: BasePolicy, preprocessing: Preprocessing) -> None:
+        self.policy = policy
+        self.preprocessing = preprocessing
+        self.observation_space = preprocessing.raw_space
+        self.action_space = policy.action_space
         self._wrappers: VecEnv | None = None
-        if foreign := self._preprocessing.foreign_wrappers:
-            warnings.warn(
-                f"The model trained with {', '.join(foreign)} outside its VecNormalize, which an agent cannot rebuild. "
-                "If that changes observations or actions, use PPOVariant.load with the env wrapped as in training.",
-                stacklevel=3,
-            )
+
+    @classmethod
+    def from_model(cls, model: BaseAlgorithm) -> "Agent":
+        """From a live model, ours or SB3's. It shares the policy, and freezes a copy of the normaliser's statistics."""
+        if isinstance(model, PersistentAlgorithm):
+            return cls(model.policy, model.get_preprocessing())
+        if model.env is None:
+            raise ValueError("This model has no env to take its preprocessing from")
+        return cls(model.policy, Preprocessing.of(model.env))
 
     def predict(
         self,
@@ -70,7 +95,7 @@ class Agent:
 
         :param episode_start: True, for each env, where the observation is an episode's first. It clears the frame stack
         """
-        if not self._preprocessing.stages:
+        if not self.preprocessing.stages:
             return self.policy.predict(observation, state, episode_start, deterministic)
         batch, n_envs = _as_batch(observation, self.observation_space)
         actions, state = self.policy.predict(
@@ -85,7 +110,7 @@ class Agent:
     def _preprocess(self, batch: Any, n_envs: int, episode_start: Any) -> Any:
         if self._wrappers is None or self._wrappers.num_envs != n_envs:
             self._feed = _Feed(n_envs, self.observation_space, self.action_space)
-            self._wrappers = self._preprocessing.wrap(self._feed)
+            self._wrappers = self.preprocessing.wrap(self._feed)
             for normalizer in normalizers_in(self._wrappers):
                 normalizer.training = False
         self._feed.observations = batch

@@ -1,4 +1,4 @@
-"""Our members of a model's zip, beside Stable-Baselines3's, and writing the zip atomically.
+"""Our members of a model's zip, beside Stable-Baselines3's.
 
 ``ppo_variant.json`` holds plain data. In it, ``{":array:": name}`` points into ``ppo_variant.npz``, SB3's constant and
 linear schedules are written out as numbers, and only what cannot be plain (a user's code, a space) is ``":pickle:"``.
@@ -8,8 +8,6 @@ import base64
 import io
 import json
 import os
-import secrets
-import shutil
 import warnings
 import zipfile
 from collections.abc import Collection
@@ -20,6 +18,8 @@ import cloudpickle
 import numpy as np
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
+
+from sb3_ppo_variants.files import write_atomically
 
 FORMAT_VERSION = 1
 _JSON, _ARRAYS = "ppo_variant.json", "ppo_variant.npz"
@@ -104,16 +104,4 @@ def write(location: Location, archive: io.BytesIO) -> None:
     while path.is_dir():
         warnings.warn(f"'{path}' is a folder, so the model is saved to '{path}_2'", stacklevel=3)
         path = Path(f"{path}_2")
-    path = path.resolve()  # replace a link's target, not the link
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
-    try:
-        with partial.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, partial)
-            file.write(archive.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, archive.getbuffer())

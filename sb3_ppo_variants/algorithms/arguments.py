@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -47,32 +48,44 @@ _INTEGERS = {
     "sde_sample_freq": (-1, math.inf),
     "seed": (0, 2**32 - 1),
 }
-_CHOICES = {"vf_clip_mode": VALUE_CLIP_MODES, "engine": ENGINES}
+_CHOICES: dict[str, Collection[str]] = {"vf_clip_mode": VALUE_CLIP_MODES, "engine": ENGINES}
 _OPTIONAL = ("clip_range_vf", "target_kl", "seed")
+_FLAGS = ("normalize_advantage", "use_sde")
+CHECKED = (*SCHEDULED, *_NUMBERS, *_INTEGERS, *_CHOICES, *_FLAGS)
+
+
+def check_argument(name: str, value: Any) -> Any:
+    """The value of one of ``CHECKED``, with a NumPy scalar turned into Python's."""
+    if value is None and name in _OPTIONAL:
+        return None
+    if name == "clip_range_vf" and value == 0:
+        raise ValueError("clip_range_vf must be a number > 0, a schedule, or None for no value clipping, got 0")
+    if name in SCHEDULED:
+        return check_schedule(name, value, SCHEDULED[name])
+    if name in _NUMBERS:
+        return check_number(name, value, _NUMBERS[name])
+    if name in _INTEGERS:
+        return check_integer(name, value, *_INTEGERS[name])
+    return check_choice(name, value, _CHOICES[name]) if name in _CHOICES else check_flag(name, value)
+
+
+def check_batch_sizes(n_steps: int, n_envs: int, batch_size: int, normalize_advantage: bool) -> None:
+    if normalize_advantage and min(batch_size, n_steps * n_envs) == 1:
+        raise ValueError(
+            "batch_size and n_steps * n_envs must be > 1 unless normalize_advantage=False, "
+            f"got batch_size={batch_size}, n_steps={n_steps} and n_envs={n_envs}"
+        )
 
 
 def check_hyperparameters(model: Any) -> None:
-    """Check the model's settings, and turn NumPy scalars among them into Python's."""
-
-    def check_all(rules: dict[str, Any], check: Any) -> None:
-        for name, rule in rules.items():
-            value = getattr(model, name)
-            if value is not None or name not in _OPTIONAL:
-                setattr(model, name, check(name, value, rule))
-
-    check_all(SCHEDULED, check_schedule)
-    check_all(_NUMBERS, check_number)
-    check_all(_INTEGERS, lambda name, value, bounds: check_integer(name, value, *bounds))
-    check_all(_CHOICES, check_choice)
-    model.normalize_advantage = check_flag("normalize_advantage", model.normalize_advantage)
-    model.use_sde = check_flag("use_sde", model.use_sde)
-    if model.clip_range_vf == 0:
-        raise ValueError("clip_range_vf must be a number > 0, a schedule, or None for no value clipping, got 0")
+    for name in CHECKED:
+        setattr(model, name, check_argument(name, getattr(model, name)))
     if model.clip_range_vf is None and model.vf_clip_mode != "clamp":
         warnings.warn(f"vf_clip_mode={model.vf_clip_mode!r} has no effect without clip_range_vf", stacklevel=4)
     if model.env is not None:
         _check_action_space(model.action_space)
-        _check_batches(model.n_steps, model.n_envs, model.batch_size, model.normalize_advantage)
+        check_batch_sizes(model.n_steps, model.n_envs, model.batch_size, model.normalize_advantage)
+        _warn_of_truncated_batch(model.n_steps * model.n_envs, model.batch_size)
 
 
 def choose_device(device: th.device | str, policy: Any, policy_kwargs: Any, engine: str) -> th.device | str:
@@ -90,13 +103,7 @@ def _check_action_space(space: spaces.Space) -> None:
         )
 
 
-def _check_batches(n_steps: int, n_envs: int, batch_size: int, normalize_advantage: bool) -> None:
-    rollout_size = n_steps * n_envs
-    if normalize_advantage and min(batch_size, rollout_size) == 1:
-        raise ValueError(
-            "batch_size and n_steps * n_envs must be > 1 unless normalize_advantage=False, "
-            f"got batch_size={batch_size}, n_steps={n_steps} and n_envs={n_envs}"
-        )
+def _warn_of_truncated_batch(rollout_size: int, batch_size: int) -> None:
     if rollout_size % batch_size:
         warnings.warn(
             f"batch_size={batch_size} does not divide n_steps * n_envs = {rollout_size}, "

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
-import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -20,7 +19,7 @@ from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
 from sb3_ppo_variants.objectives.builtin import OBJECTIVES, Objective, check_options, make_objective
 from sb3_ppo_variants.schedules import current_value
-from sb3_ppo_variants.training.randomness import RandomStreams, globals_preserved
+from sb3_ppo_variants.training.randomness import RandomStreams, derived_seed, globals_preserved
 
 Model = TypeVar("Model", bound="PersistentAlgorithm")
 
@@ -57,11 +56,10 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         content = io.BytesIO()
         OnPolicyAlgorithm.save(as_sb3, content, exclude, include)
 
-        preprocessing = self.get_preprocessing()
         state = {key: getattr(self, attribute) for key, attribute in _ATTRIBUTES.items()}
         state["objective"] = _pack(self._objective)
         state["ent_coef"] = self.ent_coef
-        state["preprocessing"] = vars(preprocessing) if preprocessing.stages else None
+        state["preprocessing"] = self.get_preprocessing().state_dict()
         state["random_streams"] = self._streams.state_dict(self.device)
         archive.add_state(content, state)
         archive.write(path, content)
@@ -101,7 +99,7 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
                 overrides[attribute] = replaced[key] if key in replaced else state[key]
         overrides["_objective"] = _unpack(state.get("objective"), replaced)
         overrides["_requested_device"] = device
-        preprocessing = Preprocessing(**state["preprocessing"]) if state.get("preprocessing") else None
+        preprocessing = Preprocessing.from_state(state.get("preprocessing"))
         overrides["_preprocessing"] = preprocessing
         if env is not None:
             env = cls._wrap_env(maybe_make_env(env, verbose=0))
@@ -113,7 +111,7 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
             if "seed" not in replaced:
                 model._continue_randomness(state.get("random_streams"))
         model._align_objective()
-        if env is not None and model.lacks_statistics():
+        if env is not None and lacks_statistics(vars(model), model.get_preprocessing()):
             warnings.warn(MISSING_STATISTICS, stacklevel=2)
         return model
 
@@ -127,18 +125,13 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
             return Preprocessing.of(self.env)
         return self._preprocessing or Preprocessing(self.observation_space)
 
-    def lacks_statistics(self) -> bool:
-        """Whether the model trained with a normaliser that it no longer has."""
-        # SB3 sets this attribute only under VecNormalize.
-        return self._last_original_obs is not None and not self.get_preprocessing().normalizer_states
-
     def _align_objective(self) -> None:
         raise NotImplementedError
 
     def _continue_randomness(self, saved_streams: dict[str, Any] | None) -> None:
         if self.seed is not None and self.num_timesteps:
             # The first seed again would replay the run's first episodes.
-            self.set_random_seed(int(np.random.SeedSequence([self.seed, self.num_timesteps]).generate_state(1)[0] // 2))
+            self.set_random_seed(derived_seed(self.seed, self.num_timesteps))
         if saved_streams is not None:
             self._streams.load_state_dict(saved_streams)
 
@@ -162,6 +155,13 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         if "stats_window_size" in overrides:
             overrides["_stats_window_size"] = overrides.pop("stats_window_size")
         return overrides
+
+
+def lacks_statistics(attributes: dict[str, Any], preprocessing: Preprocessing) -> bool:
+    """Whether a model with these attributes trained with a normaliser that it no longer has."""
+    # SB3's off-policy algorithms set this attribute always, and the others only under VecNormalize.
+    on_policy = "n_steps" in attributes and "replay_buffer_class" not in attributes
+    return on_policy and attributes.get("_last_original_obs") is not None and not preprocessing.normalizer_states
 
 
 def _pack(objective: Objective) -> dict[str, Any]:

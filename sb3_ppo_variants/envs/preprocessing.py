@@ -48,6 +48,13 @@ class Preprocessing:
             env = env.venv
         return found
 
+    def state_dict(self) -> dict[str, Any] | None:
+        return vars(self) if self.stages else None
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any] | None) -> "Preprocessing | None":
+        return cls(**state) if state else None
+
     @property
     def normalizer_states(self) -> list[normalizer.State]:
         return [stage["state"] for stage in self.stages if stage["kind"] == "normalize"]

@@ -19,8 +19,9 @@ _INDIFFERENT = (
 
 
 def is_watching(callback: object) -> bool:
-    """True unless the callback and all its children are SB3's own, and known not to look."""
-    if callback is None:
+    """True unless the callback and all its children are known not to look, or declare ``reads_locals = False``."""
+    # Only a class's own word counts, since a subclass may well look.
+    if callback is None or vars(type(callback)).get("reads_locals") is False:
         return False
     if customisation(callback, _INDIFFERENT):
         return True

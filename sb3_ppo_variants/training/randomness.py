@@ -48,6 +48,11 @@ class RandomStreams:
         self._state = {**(self._state or {}), **state}
 
 
+def derived_seed(seed: int, purpose: int) -> int:
+    """A seed below 2**31 that is unrelated to ``seed``, and to those for other purposes."""
+    return int(np.random.SeedSequence([seed, purpose]).generate_state(1)[0]) // 2
+
+
 @contextmanager
 def globals_preserved(device: th.device) -> Iterator[None]:
     state = _read_globals(device)

@@ -1,0 +1,1 @@
+"""The ``ppo-variants`` command: argument parsing and printing only."""

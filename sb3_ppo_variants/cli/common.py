@@ -1,0 +1,91 @@
+"""Flags, printing and signals that the commands share. Flags have RL Zoo's names where it has them."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sb3_ppo_variants.errors import ConfigError
+
+COMMAND_LINE = "the command line"
+
+
+def say(message: str) -> None:
+    """Remarks go to stderr, which leaves stdout to results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def add_pairs(parser: Any, *flags: str, help: str) -> None:
+    parser.add_argument(*flags, nargs="+", action="extend", default=[], metavar="KEY:VALUE", help=help)
+
+
+def parse_pairs(pairs: list[str]) -> dict[str, Any]:
+    from sb3_ppo_variants.experiments.config.expressions import parse_argument
+
+    parsed = {}
+    for pair in pairs:
+        key, colon, text = pair.partition(":")
+        try:
+            if not (colon and text):
+                raise ValueError("expected key:value, with no space between")
+            parsed[key] = parse_argument(text)
+        except ValueError as error:
+            raise ConfigError(f"{COMMAND_LINE}, key {key!r}: {error}") from error
+    return parsed
+
+
+def add_override_flags(parser: argparse.ArgumentParser) -> None:
+    """Flags that change config keys, for any command that trains."""
+    parser.add_argument("-n", "--n-timesteps", help="the step budget of a run, such as 1e6")
+    add_pairs(parser, "-params", "--hyperparams", help="config keys to change, such as learning_rate:lin_3e-4")
+    parser.add_argument("--gym-packages", nargs="+", metavar="MODULE", help="modules that register envs")
+    parser.add_argument("--num-threads", dest="n_threads", metavar="N", help="threads a run")
+    parser.add_argument("--device", help="auto, cpu or cuda")
+    parser.add_argument("--no-progress", action="store_true", help="show no progress bar")
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    """Flags that choose one config."""
+    parser.add_argument("--env", metavar="ID", help="the env, and the config entry")
+    parser.add_argument("-conf", "--conf-file", metavar="FILE", help="a zoo-style YAML file (default: the shipped one)")
+    parser.add_argument("--algo", help="ppo_variant (default), or a baseline: ppo, a2c, dqn or trpo")
+    parser.add_argument("--objective", help="clip, fixed_kl, adaptive_kl or unclipped")
+    add_pairs(parser, "--env-kwargs", help="arguments for the env, in place of the entry's")
+    add_override_flags(parser)
+
+
+def overrides_from(args: argparse.Namespace, *more_keys: str) -> dict[str, Any]:
+    keys = ("algo", "objective", "n_timesteps", "gym_packages", "n_threads", "device", *more_keys)
+    overrides = parse_pairs(args.hyperparams)
+    if getattr(args, "env_kwargs", None):
+        overrides["env_kwargs"] = parse_pairs(args.env_kwargs)
+    given = {key: value for key in keys if (value := getattr(args, key, None)) is not None}
+    # As in the Zoo, -1 means "not given" for these.
+    unset = [key for key in ("n_timesteps", "seed", "n_threads") if given.get(key) == "-1"]
+    return overrides | {key: value for key, value in given.items() if key not in unset}
+
+
+def config_from(args: argparse.Namespace, *more_keys: str) -> Any:
+    from sb3_ppo_variants.experiments.config.resolve import ConfigFile
+
+    config = ConfigFile(args.conf_file).resolve(args.env, overrides_from(args, *more_keys), COMMAND_LINE)
+    for note in config.notes:
+        say(note)
+    return config
+
+
+@contextmanager
+def handling(handler: Callable[[int], None], *signals: signal.Signals) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda received, _: handler(received)) for number in signals}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+def exit_on_sigterm() -> Any:
+    """Unwind as after Ctrl-C, so that workers are stopped and locks released."""
+    return handling(lambda number: sys.exit(128 + number), signal.SIGTERM)

@@ -1,0 +1,47 @@
+"""Score a run's model, with the run's own wrappers, env arguments and normaliser."""
+
+import argparse
+import statistics
+from pathlib import Path
+
+from sb3_ppo_variants.cli.common import add_pairs, parse_pairs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", metavar="RUN_DIR")
+    parser.add_argument("--episodes", type=int, metavar="N", help="default: as many as in the final evaluation")
+    parser.add_argument("--seed", type=int, help="of the first episode (default: the final evaluation's)")
+    parser.add_argument("--load-best", action="store_true", help="use best_model.zip rather than the last model")
+    actions = parser.add_mutually_exclusive_group()
+    actions.add_argument("--deterministic", action="store_true", default=None, help="take the likeliest action")
+    actions.add_argument(
+        "--stochastic", action="store_false", dest="deterministic", default=None, help="sample actions"
+    )
+    add_pairs(parser, "--env-kwargs", help="changes to the run's env arguments")
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each episode")
+    parser.add_argument("--render", action="store_true", help="show the episodes in a window")
+    parser.add_argument("--video", metavar="FILE", help="record the first episode as .gif or .mp4")
+
+
+def run(args: argparse.Namespace) -> int:
+    from sb3_ppo_variants.experiments.reports.text import write_csv
+    from sb3_ppo_variants.experiments.runs.scoring import evaluate
+
+    episodes = evaluate(
+        args.run_dir,
+        args.episodes,
+        seed=args.seed,
+        best=args.load_best,
+        deterministic=args.deterministic,
+        env_kwargs=parse_pairs(args.env_kwargs),
+        render=args.render,
+        video=args.video,
+    )
+    _, rewards, lengths = zip(*episodes, strict=True)
+    print(
+        f"Score: {statistics.fmean(rewards):.2f} +/- {statistics.pstdev(rewards):.2f} over {len(rewards)} episodes "
+        f"(from {min(rewards):.2f} to {max(rewards):.2f}; mean length {statistics.fmean(lengths):.1f})"
+    )
+    if args.csv:
+        write_csv(args.csv, episodes[0]._fields, episodes)
+    return 0

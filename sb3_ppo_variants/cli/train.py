@@ -1,0 +1,104 @@
+"""Train one run, or finish or extend the one in --run-dir."""
+
+import argparse
+import signal
+import sys
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from sb3_ppo_variants.cli.common import add_config_flags, config_from, handling, say
+from sb3_ppo_variants.errors import RunInterrupted
+
+_BAR_WIDTH = 40
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_flags(parser)
+    parser.add_argument("--seed", help="default: a random one, which is recorded")
+    parser.add_argument("--run-dir", metavar="DIR", type=Path, help="default: a new folder under runs/")
+    parser.add_argument("--eval-freq", metavar="STEPS", help="default: a tenth of the budget; 0 for only at the end")
+    parser.add_argument("--eval-episodes", metavar="N", help="episodes of each periodic evaluation")
+    parser.add_argument("--save-freq", metavar="STEPS", help="between checkpoints (default: a tenth of the budget)")
+    parser.add_argument(
+        "--stop-reward",
+        nargs="?",
+        const="env",
+        metavar="R",
+        help="stop at this evaluation score (default: the env's own)",
+    )
+    parser.add_argument(
+        "-tb",
+        "--tensorboard-log",
+        nargs="?",
+        const="",
+        metavar="DIR",
+        help="log to TensorBoard (default: in the run folder)",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="print the resolved config, and do nothing else")
+
+
+def run(args: argparse.Namespace) -> int:
+    config = config_from(args, "seed", "eval_freq", "eval_episodes", "save_freq", "stop_reward")
+    if args.dry_run:
+        print(config.to_yaml(), end="")
+        return 0
+
+    from sb3_ppo_variants.experiments.runs.layout import folder_name
+    from sb3_ppo_variants.experiments.runs.training import train
+
+    stem = Path("runs", folder_name(config.env_id), folder_name(config.label))
+    run_dir = args.run_dir or next(path for n in count(1) if not (path := Path(f"{stem}_{n}")).exists())
+    events = None if args.tensorboard_log is None else run_dir / "tensorboard"
+    if args.tensorboard_log:
+        events = Path(args.tensorboard_log, folder_name(config.env_id), run_dir.resolve().name)
+    received: list[int] = []
+
+    def stop_soon(number: int) -> None:
+        if received:
+            sys.exit(128 + number)
+        received.append(number)
+        say("\nStopping after this update. Interrupt again to stop at once, at the last checkpoint.")
+
+    def announce(config: Any, model: Any) -> None:
+        engine = f", {model.active_engine} engine" if hasattr(model, "active_engine") else ""
+        say(
+            f"Config: {config.source}\n{config.label} on {config.env_id}, seed {config['seed']}, {model.device}{engine}"
+        )
+        say(
+            f"Run folder: {run_dir}" + (f" (resuming from step {model.num_timesteps:,})" if model.num_timesteps else "")
+        )
+
+    try:
+        with handling(stop_soon, signal.SIGINT, signal.SIGTERM):
+            options: dict[str, Any] = {
+                "progress_bar": not args.no_progress,
+                "tensorboard_log": events,
+                "on_start": announce,
+            }
+            result = train(config, run_dir, should_stop=lambda: bool(received), **options)
+    except RunInterrupted as interruption:
+        say(f"{interruption}. To finish, repeat the command with --run-dir {run_dir}")
+        return 128 + received[0]
+    if result.model is None:
+        say(f"{run_dir} has ended already. A larger -n extends a run that did not diverge.")
+    _print_summary(result.summary)
+    return int(result.summary["status"] == "diverged")
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    if evaluations := summary["evaluations"]:
+        shown = evaluations[:: -(-len(evaluations) // 20)]
+        low, high = min(reward for _, reward in shown), max(reward for _, reward in shown)
+        print(f"{'step':>12}  {'evaluation':>10}")
+        for step, reward in shown:
+            share = (reward - low) / (high - low) if high > low else 1
+            print(f"{step:>12,}  {reward:>10.1f}  {'#' * (1 + round(share * (_BAR_WIDTH - 1)))}")
+    steps = f"{summary['num_timesteps']:,} steps ({summary['steps_per_second']:,} a second)"
+    if summary["status"] == "diverged":
+        print(f"Diverged after {steps}: {summary['error']}")
+    else:
+        score = f"{summary['mean_reward']:.2f} +/- {summary['std_reward']:.2f}"
+        print(
+            f"{summary['status'].capitalize()} after {steps}. Score: {score} over {summary['n_eval_episodes']} episodes"
+        )

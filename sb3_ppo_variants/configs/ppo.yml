@@ -1,0 +1,214 @@
+# RL Zoo's format. Unless an entry says otherwise, its values are those of RL Baselines3 Zoo 2.9.2
+# (https://github.com/DLR-RM/rl-baselines3-zoo, MIT licence), which tuned them for the clip objective.
+
+# SB3's defaults.
+default:
+  n_timesteps: 100_000
+  policy: MlpPolicy
+
+# ---- Classic control
+
+CartPole-v1:
+  n_timesteps: 100_000
+  n_envs: 8
+  n_steps: 32
+  batch_size: 256
+  n_epochs: 20
+  gamma: 0.98
+  gae_lambda: 0.8
+  learning_rate: lin_1e-3
+  clip_range: lin_0.2
+
+# Without the Zoo's gSDE, so that it runs on the fused engine.
+Pendulum-v1:
+  n_timesteps: 100_000
+  n_envs: 4
+  n_steps: 1024
+  gamma: 0.9
+  learning_rate: 1.0e-3
+
+Acrobot-v1:
+  n_timesteps: 1_000_000
+  normalize: true
+  n_envs: 16
+  n_steps: 256
+  n_epochs: 4
+  gae_lambda: 0.94
+
+MountainCar-v0:
+  n_timesteps: 1_000_000
+  normalize: true
+  n_envs: 16
+  n_steps: 16
+  n_epochs: 4
+  gae_lambda: 0.98
+
+MountainCarContinuous-v0:
+  n_timesteps: 20_000
+  normalize: true
+  n_steps: 8
+  batch_size: 8
+  gamma: 0.9999
+  gae_lambda: 0.9
+  learning_rate: 7.77e-5
+  clip_range: 0.1
+  ent_coef: 0.00429
+  vf_coef: 0.19
+  max_grad_norm: 5
+  use_sde: true
+  policy_kwargs: {log_std_init: -3.29, ortho_init: false}
+
+# ---- Box2D
+
+LunarLander-v3: &lunar_lander
+  n_timesteps: 1_000_000
+  n_envs: 16
+  n_steps: 1024
+  n_epochs: 4
+  gamma: 0.999
+  gae_lambda: 0.98
+  ent_coef: 0.01
+
+LunarLanderContinuous-v3: *lunar_lander
+
+BipedalWalker-v3:
+  n_timesteps: 5_000_000
+  normalize: true
+  n_envs: 32
+  gamma: 0.999
+  clip_range: 0.18
+
+BipedalWalkerHardcore-v3:
+  n_timesteps: 100_000_000
+  normalize: true
+  n_envs: 16
+  learning_rate: lin_2.5e-4
+  clip_range: lin_0.2
+  ent_coef: 0.001
+
+# SB3's wrappers stand in for the Zoo's own.
+CarRacing-v3:
+  n_timesteps: 4_000_000
+  policy: CnnPolicy
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.MaxAndSkipEnv: {skip: 2}
+    - stable_baselines3.common.atari_wrappers.WarpFrame: {width: 64, height: 64}
+  frame_stack: 2
+  normalize: {norm_obs: false}
+  n_envs: 8
+  n_steps: 512
+  batch_size: 128
+  learning_rate: lin_1e-4
+  use_sde: true
+  sde_sample_freq: 4
+  policy_kwargs: "dict(log_std_init=-2, ortho_init=False, activation_fn=nn.GELU, net_arch=[256])"
+
+# ---- MuJoCo. The Zoo's values are for earlier versions of these tasks.
+
+Ant-v5: &mujoco
+  n_timesteps: 1_000_000
+  normalize: true
+
+Pusher-v5: *mujoco
+InvertedPendulum-v5:
+  <<: *mujoco
+  n_timesteps: 200_000  # with SB3's defaults, which solve it in that time
+InvertedDoublePendulum-v5: *mujoco  # SB3's defaults
+
+Reacher-v5:
+  <<: *mujoco
+  n_steps: 512
+  batch_size: 32
+  n_epochs: 5
+  gamma: 0.9
+  gae_lambda: 1.0
+  learning_rate: 1.04019e-4
+  clip_range: 0.3
+  vf_coef: 0.950368
+  max_grad_norm: 0.9
+
+Swimmer-v5:
+  <<: *mujoco
+  n_envs: 4
+  n_steps: 1024
+  batch_size: 256
+  gamma: 0.9999
+  gae_lambda: 0.98
+  learning_rate: 6.0e-4
+
+HalfCheetah-v5:
+  <<: &wide_mujoco
+    <<: *mujoco
+    n_steps: 512
+    policy_kwargs: "dict(log_std_init=-2, ortho_init=False, activation_fn=nn.ReLU, net_arch=[256, 256])"
+  n_epochs: 20
+  gamma: 0.98
+  gae_lambda: 0.92
+  learning_rate: 2.0633e-5
+  clip_range: 0.1
+  ent_coef: 4.01762e-4
+  vf_coef: 0.58096
+  max_grad_norm: 0.8
+
+Hopper-v5:
+  <<: *wide_mujoco
+  batch_size: 32
+  n_epochs: 5
+  gamma: 0.999
+  gae_lambda: 0.99
+  learning_rate: 9.80828e-5
+  ent_coef: 2.29519e-3
+  vf_coef: 0.835671
+  max_grad_norm: 0.7
+
+Walker2d-v5:
+  <<: *wide_mujoco
+  batch_size: 32
+  n_epochs: 20
+  learning_rate: 5.05041e-5
+  clip_range: 0.1
+  ent_coef: 5.85045e-4
+  vf_coef: 0.871923
+  max_grad_norm: 1
+
+Humanoid-v5:
+  <<: *wide_mujoco
+  n_timesteps: 10_000_000
+  batch_size: 256
+  n_epochs: 5
+  gamma: 0.95
+  gae_lambda: 0.9
+  learning_rate: 3.56987e-5
+  clip_range: 0.3
+  ent_coef: 2.38306e-3
+  vf_coef: 0.431892
+  max_grad_norm: 2
+
+HumanoidStandup-v5:
+  <<: *wide_mujoco
+  n_timesteps: 10_000_000
+  batch_size: 32
+  n_epochs: 20
+  gae_lambda: 0.9
+  learning_rate: 2.55673e-5
+  clip_range: 0.3
+  ent_coef: 3.62109e-6
+  vf_coef: 0.430793
+  max_grad_norm: 0.7
+
+# ---- Atari
+
+# The wrapper skips frames, so the emulator must not: the ALE/...-v5 ids would otherwise skip 16 in all.
+atari:
+  n_timesteps: 10_000_000
+  policy: CnnPolicy
+  env_kwargs: {frameskip: 1}
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  n_envs: 8
+  n_steps: 128
+  batch_size: 256
+  n_epochs: 4
+  learning_rate: lin_2.5e-4
+  clip_range: lin_0.1
+  ent_coef: 0.01

@@ -1,0 +1,61 @@
+"""Finds an environment by its id, and says what to install if it cannot be made."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from importlib import import_module
+from importlib.util import find_spec as find_module
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from sb3_ppo_variants.errors import ConfigError, missing_extra
+
+# By a word of the env's entry point: our extra, and what it installs.
+_EXTRAS = {
+    "classic_control": ("classic", '"gymnasium[classic-control]"'),
+    "box2d": ("box2d", '"gymnasium[box2d]"'),
+    "mujoco": ("mujoco", '"gymnasium[mujoco]"'),
+    "AtariEnv": ("atari", "ale-py opencv-python-headless"),
+}
+_ATARI_ID = re.compile(r"ALE/.*|.*NoFrameskip-v\d+")
+
+
+def find_spec(env_id: str, packages: Iterable[str] = ()) -> EnvSpec:
+    """:param packages: Modules that register envs when imported. The id may name one too, as ``module:Env-v0``"""
+    module, _, name = env_id.rpartition(":")
+    for package in filter(None, [*packages, module]):
+        try:
+            import_module(package)
+        except (ImportError, TypeError) as error:
+            raise ConfigError(f"Cannot import {package!r}, which should register {name!r}: {error}") from error
+    if name not in gym.registry and find_module("ale_py"):
+        import_module("ale_py")
+    if name in gym.registry:
+        return gym.registry[name]
+    if _ATARI_ID.fullmatch(name) and not find_module("ale_py"):
+        raise missing_extra("atari", name, _EXTRAS["AtariEnv"][1])
+    by_lower_case = {other.lower(): other for other in gym.registry}
+    nearest = get_close_matches(name.lower(), by_lower_case, n=1)
+    hint = f"Did you mean {by_lower_case[nearest[0]]!r}? " if nearest else ""
+    raise ConfigError(f"Unknown env {name!r}. {hint}If a package registers it, name that with --gym-packages.")
+
+
+def is_atari(spec: EnvSpec) -> bool:
+    return "AtariEnv" in str(spec.entry_point)
+
+
+@contextmanager
+def extras_named(spec: EnvSpec) -> Iterator[None]:
+    """Turn the lack of a simulator or renderer into an error with the install command."""
+    try:
+        yield
+    except (gym.error.DependencyNotInstalled, AssertionError) as error:
+        # SB3's Atari wrappers assert that OpenCV is there.
+        if isinstance(error, AssertionError) and "OpenCV" not in str(error):
+            raise
+        for word, (extra, requirements) in _EXTRAS.items():
+            if word in str(spec.entry_point):
+                raise missing_extra(extra, spec.id, requirements) from error
+        raise ConfigError(f"{spec.id}: {error}") from error

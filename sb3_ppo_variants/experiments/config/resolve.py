@@ -1,0 +1,150 @@
+"""From a zoo-style file, an env id and overrides to a ``RunConfig``."""
+
+import os
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import joblib
+
+from sb3_ppo_variants.algorithms.arguments import check_batch_sizes
+from sb3_ppo_variants.envs import registry
+from sb3_ppo_variants.errors import ConfigError
+from sb3_ppo_variants.experiments.config import values, yaml_io
+from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS, DEFAULT_ALGO
+from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
+from sb3_ppo_variants.objectives import make_objective
+
+SHIPPED = Path(__file__).parents[2] / "configs"
+DEFAULT_TIMESTEPS = 100_000
+
+Entry = dict[Any, Any]
+
+
+def load_config(
+    env_id: str | None = None, conf_file: str | os.PathLike[str] | None = None, **overrides: Any
+) -> RunConfig:
+    """Resolve one entry of a config file in RL Zoo's format.
+
+    :param env_id: The env, and the entry: its own, else ``atari`` for an Atari game, else ``default``.
+        It may be left out if the file has one entry
+    :param conf_file: By default, the shipped configs
+    :param overrides: Keys to change. A new ``objective`` or ``algo`` drops what belonged to the entry's own
+    """
+    return ConfigFile(conf_file).resolve(env_id, overrides, "the overrides")
+
+
+class ConfigFile:
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self._name = "the shipped ppo.yml" if path is None else str(path)
+        self._entries = yaml_io.read_mapping(SHIPPED / "ppo.yml" if path is None else Path(path))
+
+    def resolve(self, env_id: str | None, overrides: Mapping[str, Any], overrides_source: str) -> RunConfig:
+        if loose := [key for key, value in self._entries.items() if isinstance(value, str | int | float)]:
+            raise ConfigError(f"{self._name}: {loose[0]!r} must be indented under an env id, or under 'default:'")
+        if env_id is None:
+            if len(self._entries) != 1 or {"default", "atari"} & self._entries.keys():
+                raise ConfigError(f"{self._name} is not for just one env: say which with --env")
+            env_id = str(*self._entries)
+        name = self._entry_name(env_id, overrides)
+        source = f"{self._name}, entry {name!r}"
+        entry = {} if self._entries[name] is None else self._entries[name]
+        if not isinstance(entry, dict):
+            raise ConfigError(f"{source}: expected 'key: value' lines, got {entry!r}")
+        return resolve_entry(env_id, entry, source, overrides, overrides_source)
+
+    def _entry_name(self, env_id: str, overrides: Mapping[str, Any]) -> str:
+        for name in (env_id, env_id.rpartition(":")[2]):
+            if name in self._entries:
+                return name
+        default = self._entries.get("default")
+        packages = overrides.get("gym_packages") or (isinstance(default, dict) and default.get("gym_packages")) or []
+        with blamed_on(self._name, "gym_packages"):
+            packages = values.check_value("gym_packages", packages, {})
+        fallback = "atari" if registry.is_atari(registry.find_spec(env_id, packages)) else "default"
+        for name in (fallback, "default"):
+            if name in self._entries:
+                return name
+        nearest = get_close_matches(env_id, list(map(str, self._entries)), n=1)
+        hint = f" The nearest is {nearest[0]!r}." if nearest else ""
+        raise ConfigError(f"{self._name} has no entry {env_id!r}, and no {fallback!r}.{hint}")
+
+
+def resolve_entry(
+    env_id: str, entry: Entry, source: str, overrides: Mapping[str, Any], overrides_source: str
+) -> RunConfig:
+    own_algo = _checked({"algo": entry.get("algo") or DEFAULT_ALGO}, {}, source)["algo"]
+    algo = _checked({"algo": overrides.get("algo") or own_algo}, {}, overrides_source)["algo"]
+    defaults = ALGORITHMS[algo].defaults
+    changes = _checked(overrides, defaults, overrides_source)
+    settings, notes = _carry_over(_checked(entry, ALGORITHMS[own_algo].defaults, source), own_algo, algo, changes)
+    given = {key: value for key, value in (settings | changes | {"algo": algo}).items() if value not in (None, {}, [])}
+
+    config = RunConfig(env_id, _with_defaults(env_id, given, defaults), source, tuple(notes))
+    if "objective" in defaults:
+        with blamed_on(overrides_source if "objective_kwargs" in changes else source, "objective_kwargs"):
+            config = config.with_settings(**_all_objective_options(config))
+        with blamed_on(source, "batch_size"):
+            check_batch_sizes(*map(config.get, ("n_steps", "n_envs", "batch_size", "normalize_advantage")))
+    elif isinstance(config.get("ent_coef"), str):
+        raise ConfigError(f"{source}, key 'ent_coef': {algo} takes a number here, not a schedule")
+    order = ["algo", "name", *values.ENVIRONMENT_KEYS, "n_envs", *defaults, "callback", *values.RUN_KEYS]
+    ordered = {key: config[key] for key in order if key in config.settings}
+    return RunConfig(env_id, ordered, source, config.notes)
+
+
+def _checked(entry: Mapping[Any, Any], defaults: dict[str, Any], source: str) -> Entry:
+    checked = {}
+    for key, value in entry.items():
+        with blamed_on(source, key):
+            checked[key] = values.check_value(key, value, defaults)
+    return checked
+
+
+def _carry_over(settings: Entry, own_algo: str, algo: str, changes: Entry) -> tuple[Entry, list[str]]:
+    """The entry, less what does not apply to the algorithm or objective that was asked for."""
+    own_objective = settings.get("objective", "clip")
+    if ALGORITHMS[algo].family != ALGORITHMS[own_algo].family:
+        kept, reason = [*values.ENVIRONMENT_KEYS, *values.RUN_KEYS], f"{algo} keeps only the environment's keys"
+    elif algo != own_algo:
+        kept = [key for key in settings if key in ALGORITHMS[algo].defaults or key not in ALGORITHMS[own_algo].defaults]
+        reason = f"{algo} does not take them"
+    else:
+        kept, reason = list(settings), ""
+    notes = []
+    if dropped := [key for key in settings if key not in kept]:
+        notes.append(f"Dropped {', '.join(dropped)}: {reason}")
+    settings = {key: value for key, value in settings.items() if key in kept}
+    if changes.get("objective", own_objective) != own_objective and (options := settings.pop("objective_kwargs", None)):
+        notes.append(
+            f"Dropped {own_objective}'s options ({', '.join(options)}): the objective is {changes['objective']}"
+        )
+    return settings, notes
+
+
+def _with_defaults(env_id: str, given: Entry, defaults: dict[str, Any]) -> Entry:
+    settings = {key: value for key, value in defaults.items() if value is not None}
+    settings |= {"n_timesteps": DEFAULT_TIMESTEPS, "n_envs": 1, "normalize": False}
+    settings |= {"eval_episodes": 5, "final_eval_episodes": 20}
+    # The config's gamma is also the normaliser's, so a default must not displace one that the normaliser was given.
+    if isinstance(normalize := given.get("normalize"), dict) and "gamma" in normalize:
+        del settings["gamma"]
+    settings |= given
+    settings.setdefault("eval_freq", -(-settings["n_timesteps"] // 10))
+    settings.setdefault("n_threads", joblib.cpu_count(only_physical_cores=True) if "Cnn" in settings["policy"] else 1)
+    # As in the Zoo: a deterministic policy gets stuck in these games.
+    sampled = any(
+        word in str(settings.get("env_wrapper", "")) + env_id for word in ("AtariWrapper", "MiniGrid", "ALE/")
+    )
+    settings.setdefault("eval_deterministic", not sampled)
+    return settings
+
+
+def _all_objective_options(config: RunConfig) -> dict[str, Any]:
+    given = config.get("objective_kwargs", {})
+    objective: Any = make_objective(config["objective"], values.objective_options(given))
+    options = {
+        key: f"lin_{value.start!r}" if callable(value) else value for key, value in objective.state_dict().items()
+    }
+    return {"objective_kwargs": options} if options else {}

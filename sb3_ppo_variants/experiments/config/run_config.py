@@ -1,0 +1,74 @@
+"""A complete, checked description of one run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sb3_ppo_variants.errors import ConfigError
+from sb3_ppo_variants.experiments.config import yaml_io
+from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS, Algorithm
+from sb3_ppo_variants.experiments.config.expressions import to_yaml_value
+
+#: Keys that do not change what is learnt up to any given step.
+BOOKKEEPING_KEYS = (
+    *("name", "device", "gym_packages", "save_freq", "stop_reward"),
+    *("eval_freq", "eval_episodes", "final_eval_episodes", "eval_deterministic"),
+)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Made by ``load_config``.
+
+    :param settings: Zoo-style keys, as plain data, with the defaults filled in
+    :param source: The file and entry that it came from
+    :param notes: What was dropped from that entry, and why
+    """
+
+    env_id: str
+    settings: dict[str, Any]
+    source: str = field(default="the config", compare=False)
+    notes: tuple[str, ...] = field(default=(), compare=False)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.settings[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.settings.get(key, default)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return ALGORITHMS[self["algo"]]
+
+    @property
+    def label(self) -> str:
+        return label_of(self.settings)
+
+    def with_settings(self, **settings: Any) -> "RunConfig":
+        """A copy with these values, which must be canonical already."""
+        return replace(self, settings=self.settings | settings)
+
+    def as_entry(self) -> dict[str, Any]:
+        return {key: to_yaml_value(value) for key, value in self.settings.items()}
+
+    def to_yaml(self) -> str:
+        """A zoo-style document with this one entry."""
+        return yaml_io.to_text({self.env_id: self.as_entry()})
+
+
+def label_of(settings: dict[str, Any]) -> str:
+    """What folders and reports call a run's setting."""
+    return str(settings.get("name") or settings.get("objective") or settings["algo"])
+
+
+@contextmanager
+def blamed_on(source: str, key: Any = None, errors: Any = ValueError) -> Iterator[None]:
+    """Turn an error into one that names the file, the entry and the key."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except errors as error:
+        place = source if key is None else f"{source}, key {key!r}"
+        raise ConfigError(f"{place}: {str(error) or repr(error)}") from error

@@ -1,0 +1,79 @@
+"""A suite file: environments x named settings x seeds."""
+
+import os
+from collections.abc import Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from sb3_ppo_variants.checks import check_choice
+from sb3_ppo_variants.errors import ConfigError
+from sb3_ppo_variants.experiments.config import values, yaml_io
+from sb3_ppo_variants.experiments.config.resolve import SHIPPED, ConfigFile
+from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
+
+MAX_RUNS = 100_000
+DEFAULT_SEEDS = 5
+_KEYS = ("envs", "settings", "seeds", "conf_file", "hyperparams")
+
+
+def load_suite(
+    suite: str | os.PathLike[str], seeds: int | list[int] | None = None, **overrides: Any
+) -> list[RunConfig]:
+    """The config of each run, a seed at a time, so that a sweep cut short is still balanced.
+
+    :param suite: A YAML file, or the name of a shipped suite
+    :param seeds: In place of the file's: how many, counting from 0, or which
+    :param overrides: Config keys to change in every run
+    """
+    shipped = SHIPPED / "suites" / f"{suite}.yml"
+    path = shipped if not Path(suite).is_file() and shipped.is_file() else Path(suite)
+    data, source = yaml_io.read_mapping(path), str(suite)
+    for key in data:
+        with blamed_on(source, key):
+            check_choice("key", key, _KEYS)
+    with blamed_on(source, "envs"):
+        envs = _distinct([data["envs"]] if isinstance(data.get("envs"), str) else data.get("envs"), str, "env ids")
+    with blamed_on(source, "seeds"):
+        seed_list = _seeds(data.get("seeds", DEFAULT_SEEDS) if seeds is None else seeds)
+    with blamed_on(source, "hyperparams"):
+        shared = {"n_threads": 1} | values.mapping("hyperparams", data.get("hyperparams") or {})
+    with blamed_on(source, "settings"):
+        settings = _settings(data.get("settings"))
+    if len(envs) * len(settings) * len(seed_list) > MAX_RUNS:
+        raise ConfigError(f"{source}: more than the limit of {MAX_RUNS:,} runs")
+
+    files: dict[Any, ConfigFile] = {}
+    configs = []
+    for env_id, (name, setting) in product(envs, settings.items()):
+        changes = shared | setting | overrides | {"name": name}
+        if "seed" in changes:
+            raise ConfigError(f"{source}, setting {name!r}, key 'seed': a suite gives its seeds under 'seeds'")
+        conf_file = changes.pop("conf_file", data.get("conf_file"))
+        conf_file = conf_file and path.parent / str(conf_file)
+        if conf_file not in files:
+            files[conf_file] = ConfigFile(conf_file)
+        configs.append(files[conf_file].resolve(env_id, changes, f"{source}, setting {name!r}"))
+    return [config.with_settings(seed=seed) for seed in seed_list for config in configs]
+
+
+def _distinct(items: Any, kind: type, what: str) -> list[Any]:
+    if not isinstance(items, list) or not items or not all(isinstance(item, kind) for item in items):
+        raise ValueError(f"expected a list of {what}, got {items!r}")
+    # Folders are named after them, and some file systems ignore case.
+    if len({str(item).casefold() for item in items}) < len(items):
+        raise ValueError(f"the {what} must differ, and by more than case, got {items!r}")
+    return items
+
+
+def _seeds(seeds: Any) -> list[int]:
+    if isinstance(seeds, list):
+        return _distinct([values.check_value("seed", seed, {}) for seed in seeds], int, "seeds")
+    return list(range(values.whole_number("seeds (a count, or a list)", seeds, 1, MAX_RUNS)))
+
+
+def _settings(settings: Any) -> dict[str, dict[str, Any]]:
+    if not isinstance(settings, Mapping) or not settings:
+        raise ValueError(f"expected a mapping from each setting's name to its config keys, got {settings!r}")
+    names = _distinct(list(map(str, settings)), str, "names")
+    return {name: values.mapping(name, keys or {}) for name, keys in zip(names, settings.values(), strict=True)}

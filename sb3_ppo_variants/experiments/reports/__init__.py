@@ -1,0 +1,1 @@
+"""Curves, intervals and tables over many runs."""

@@ -1,0 +1,65 @@
+"""The numbers of a report: scores by task and setting, and aggregates across tasks."""
+
+from itertools import combinations
+
+import numpy as np
+
+from sb3_ppo_variants.experiments.reports import statistics
+from sb3_ppo_variants.experiments.reports.results import ENDED, RunResult
+from sb3_ppo_variants.experiments.reports.statistics import Estimate
+
+_CURVE_POINTS = 100
+
+
+class Comparison:
+    def __init__(self, runs: list[RunResult]) -> None:
+        self.runs = runs
+        self.envs = list(dict.fromkeys(run.env for run in runs))
+        self.settings = list(dict.fromkeys(run.setting for run in runs))
+        self.scores: dict[tuple[str, str], np.ndarray] = {}
+        for env in self.envs:
+            ended = [run for run in runs if run.env == env and run.status in ENDED]
+            known = [run.score for run in ended if run.score is not None]
+            for setting in self.settings if known else ():
+                # A run that diverged before it had any score counts as the task's worst, rather than dropping out.
+                if scores := [
+                    min(known) if run.score is None else run.score for run in ended if run.setting == setting
+                ]:
+                    self.scores[env, setting] = np.array(scores, float)
+        self.means = {key: statistics.mean(scores) for key, scores in self.scores.items()}
+
+        scored = [setting for setting in self.settings if any((env, setting) in self.scores for env in self.envs)]
+        #: The tasks on which every setting has a score, and so the only fair ground for aggregates.
+        self.shared_envs = [env for env in self.envs if scored and all((env, each) in self.scores for each in scored)]
+        normalised = {setting: [self._normalised(env, setting) for env in self.shared_envs] for setting in scored}
+        comparable = normalised if self.shared_envs and len(scored) > 1 else {}
+        self.interquartile_means = {name: statistics.interquartile_mean(tasks) for name, tasks in comparable.items()}
+        self.improvements = {
+            (a, b): statistics.probability_of_improvement(comparable[a], comparable[b])
+            for a, b in combinations(comparable, 2)
+        }
+
+    def curve(self, env: str, setting: str, name: str) -> tuple[np.ndarray, Estimate] | None:
+        """One quantity over training, averaged over seeds."""
+        runs = [run for run in self.runs if (run.env, run.setting) == (env, setting) and name in run.curves]
+        if not runs:
+            return None
+        end = max(max(run.timesteps, run.curves[name].index[-1]) for run in runs)
+        steps = np.linspace(0, end, _CURVE_POINTS + 1)[1:]
+        columns = []
+        for run in runs:
+            curve = run.curves[name]
+            values = np.interp(steps, curve.index, curve.to_numpy(), left=np.nan)
+            # A run that has ended keeps its last reward. One that was cut short counts only as far as it got.
+            columns.append(
+                values if name == "reward" and run.status in ENDED else np.where(steps <= run.timesteps, values, np.nan)
+            )
+        return steps, statistics.mean(np.stack(columns, axis=-1))
+
+    def _normalised(self, env: str, setting: str) -> np.ndarray:
+        """0 is the task's worst run, and 1 its best."""
+        everyone = np.concatenate([scores for (task, _), scores in self.scores.items() if task == env])
+        spread = np.ptp(everyone)
+        return (
+            (self.scores[env, setting] - everyone.min()) / spread if spread else np.ones_like(self.scores[env, setting])
+        )

@@ -1,0 +1,98 @@
+"""Writes a report: pictures, two CSV files and a Markdown page."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from sb3_ppo_variants.checks import check_choice
+from sb3_ppo_variants.experiments.config.run_config import blamed_on
+from sb3_ppo_variants.experiments.reports import plots
+from sb3_ppo_variants.experiments.reports.comparison import Comparison
+from sb3_ppo_variants.experiments.reports.results import SCORES, RunResult, read_runs
+from sb3_ppo_variants.experiments.reports.text import markdown_table, markdown_text, with_interval, write_csv
+from sb3_ppo_variants.files import write_atomically
+
+_SCORE_MEANINGS = {
+    "eval": "the mean return of the last model in its final evaluation",
+    "train": "the mean return of its last 100 training episodes",
+}
+_FATES = {"diverged": "counted with the score that it had reached", "stopped": "counted"}
+
+
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    comparison: Comparison
+    problems: list[str]  # a line for each run that did not simply finish
+
+
+def report(
+    directory: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, score: str = "eval"
+) -> Report:
+    """Compare the runs under a directory.
+
+    :param output: The folder to write to; by default, ``report`` inside the directory
+    :param score: ``"eval"`` for each run's final evaluation, or ``"train"`` for its last 100 training episodes
+    """
+    root = Path(directory)
+    with blamed_on("report"):
+        check_choice("score", score, SCORES)
+    runs, unreadable = read_runs(root, score)
+    comparison = Comparison(runs)
+    folder = root / "report" if output is None else Path(output)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    problems = [_describe(run, root) for run in runs if run.status != "finished"]
+    problems += [f"Could not read {message}" for message in unreadable]
+    write_csv(
+        folder / "runs.csv",
+        ["env", "setting", "seed", "timesteps", "status", "score"],
+        ([run.env, run.setting, run.entry.get("seed"), run.timesteps, run.status, run.score] for run in runs),
+    )
+    write_csv(
+        folder / "scores.csv",
+        ["env", "setting", "seeds", "mean", "low", "high"],
+        ([*key, len(comparison.scores[key]), *map(float, mean)] for key, mean in comparison.means.items()),
+    )
+    page = _page(comparison, score, problems, plots.draw_all(comparison, folder))
+    write_atomically(folder / "report.md", page.encode())
+    return Report(folder / "report.md", comparison, problems)
+
+
+def _describe(run: RunResult, root: Path) -> str:
+    fate = _FATES.get(run.status, "left out of the final scores")
+    if run.status == "diverged" and run.score is None:
+        fate = "counted as the task's worst, having no score yet"
+    what = f"{run.env}, {run.setting}, seed {run.entry.get('seed')} ({run.folder.relative_to(root)})"
+    return f"{what}: {run.status} at {run.timesteps:,} of {run.budget:,} steps, {fate}. {run.note}".strip()
+
+
+def _page(comparison: Comparison, score: str, problems: list[str], pictures: dict[str, str]) -> str:
+    parts = [
+        "# Report",
+        f"{len(comparison.runs)} runs. A run's score is {_SCORE_MEANINGS[score]}. Intervals and bands are 95% "
+        "percentile bootstraps over seeds, which are too narrow with fewer than about five.",
+        "## Final scores",
+        markdown_table(
+            ["Env", "Setting", "Seeds", "Mean (interval)"],
+            ([*key, len(comparison.scores[key]), with_interval(mean)] for key, mean in comparison.means.items()),
+        ),
+    ]
+    if problems:
+        parts += ["## Runs that did not simply finish", "\n".join(f"- {markdown_text(line)}" for line in problems)]
+    if comparison.interquartile_means:
+        means, chances = comparison.interquartile_means, comparison.improvements
+        parts += [
+            "## Across tasks",
+            f"Over the tasks on which every setting has a score: {markdown_text(', '.join(comparison.shared_envs))}. "
+            "On each, the worst run is 0 and the best is 1.",
+            markdown_table(
+                ["Setting", "Interquartile mean"], ([name, with_interval(means[name], 2)] for name in means)
+            ),
+            markdown_table(
+                ["Setting", "Against", "Probability of improvement"],
+                ([*pair, with_interval(chance, 2)] for pair, chance in chances.items()),
+            ),
+        ]
+    parts += ["## Pictures", *(f"![{markdown_text(caption)}]({file})" for file, caption in pictures.items())]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,52 @@
+"""Means and aggregates with bootstrap intervals, after Agarwal et al. 2021 (arXiv 2108.13264)."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+CONFIDENCE = 0.95
+RESAMPLES = 2000
+
+
+class Estimate(NamedTuple):
+    """The bounds are NaN where a sample has one seed."""
+
+    value: Any
+    low: Any
+    high: Any
+
+
+def mean(scores: np.ndarray) -> Estimate:
+    """Over seeds, on the last axis. NaN stands for a seed that did not get that far."""
+    return _estimate([scores], np.nanmean if np.isnan(scores).any() else np.mean)
+
+
+def interquartile_mean(tasks: Sequence[np.ndarray]) -> Estimate:
+    """The mean of the middle half of all the tasks' normalised scores."""
+    return _estimate(tasks, lambda *samples, axis: stats.trim_mean(np.concatenate(samples, axis), 0.25, axis))
+
+
+def probability_of_improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> Estimate:
+    """The chance that a run of ours beats one of theirs on a random task. A tie counts as half."""
+
+    def statistic(*samples: np.ndarray, axis: int) -> np.ndarray:
+        pairs = zip(samples[: len(ours)], samples[len(ours) :], strict=True)
+        wins = [np.sign(x[..., :, None] - y[..., None, :]).mean(axis=(-2, -1)) for x, y in pairs]
+        return (1 + np.mean(wins, axis=0)) / 2
+
+    return _estimate([*ours, *theirs], statistic)
+
+
+def _estimate(samples: Sequence[np.ndarray], statistic: Callable[..., Any]) -> Estimate:
+    """Each sample is resampled on its own, which stratifies by task."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # of points that no seed reached, or on which all agree
+        value = statistic(*samples, axis=-1)
+        if min(sample.shape[-1] for sample in samples) < 2:
+            return Estimate(value, np.nan * value, np.nan * value)
+        options = {"n_resamples": RESAMPLES, "confidence_level": CONFIDENCE, "method": "percentile", "batch": 500}
+        result = stats.bootstrap(samples, statistic, axis=-1, random_state=np.random.default_rng(0), **options)
+    return Estimate(value, *result.confidence_interval)

@@ -1,0 +1,45 @@
+"""Tables for pages and spreadsheets, in which users' names stay text."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from sb3_ppo_variants.files import write_atomically
+
+
+def markdown_text(text: Any) -> str:
+    one_line = " ".join(str(text).split())
+    # The colon, the at sign and "www." would start automatic links.
+    return re.sub(r"[\\`*_{}\[\]<>|&~$!#@]|:(?=//)|(?<=www)\.", r"\\\g<0>", one_line)
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [" | ".join(map(markdown_text, row)) for row in (header, *rows)]
+    return "\n".join(f"| {line} |" for line in (lines[0], " | ".join(["---"] * len(header)), *lines[1:]))
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in (header, *rows))
+    write_atomically(path, text.getvalue().encode())
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float) and math.isnan(value):
+        return ""
+    if not isinstance(value, str):
+        return value
+    value = " ".join(value.split())
+    # A spreadsheet would run these as formulas.
+    return f"'{value}" if value.startswith(("=", "+", "-", "@")) else value
+
+
+def with_interval(estimate: Sequence[float], digits: int | None = None) -> str:
+    value, low, high = estimate
+    if digits is None:
+        digits = 1 if abs(value) >= 10 else 3
+    return f"{value:.{digits}f}" + ("" if math.isnan(low) else f" ({low:.{digits}f} to {high:.{digits}f})")

@@ -1,0 +1,1 @@
+"""Building, training, resuming and evaluating one run."""

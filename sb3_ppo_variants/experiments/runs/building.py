@@ -1,0 +1,120 @@
+"""Turns a config into an env, a model and callbacks. Whatever fails here is blamed on its key."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
+
+from sb3_ppo_variants.algorithms.arguments import SCHEDULED
+from sb3_ppo_variants.checks import check_choice
+from sb3_ppo_variants.envs import registry
+from sb3_ppo_variants.envs.episodes import EpisodeListener
+from sb3_ppo_variants.experiments.config import values
+from sb3_ppo_variants.experiments.config.expressions import Code, with_code_loaded
+from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
+
+
+def env_spec(config: RunConfig) -> gym.envs.registration.EnvSpec:
+    return registry.find_spec(config.env_id, config.get("gym_packages", ()))
+
+
+def build_env(
+    config: RunConfig,
+    n_envs: int,
+    on_episode: Callable[[int, dict[str, Any]], None],
+    fallback_time_limit: int | None = None,
+) -> VecEnv:
+    """In the Zoo's order: Monitor, ``env_wrapper``, the vector env, ``vec_env_wrapper``, normaliser, frame stack."""
+    spec = env_spec(config)
+    if spec.max_episode_steps is None and not registry.is_atari(spec):
+        spec = replace(spec, max_episode_steps=fallback_time_limit)
+
+    def make_one() -> gym.Env:
+        with _building(config, "env_kwargs" if "env_kwargs" in config.settings else None), registry.extras_named(spec):
+            env = gym.make(spec, **with_code_loaded(config.get("env_kwargs", {})))
+        with _building(config, "env_wrapper"), registry.extras_named(spec):
+            return _wrapped(Monitor(env, **config.get("monitor_kwargs", {})), config.get("env_wrapper", ()))
+
+    env: VecEnv = EpisodeListener(DummyVecEnv([make_one] * n_envs), on_episode)
+    with _building(config, "vec_env_wrapper"):
+        env = _wrapped(env, config.get("vec_env_wrapper", ()))
+    # A replay buffer stores what enters the normaliser, so there the frames must be stacked first.
+    off_policy = issubclass(config.algorithm.cls, OffPolicyAlgorithm)
+    for wrap in (_stacked, _normalized) if off_policy else (_normalized, _stacked):
+        env = wrap(env, config)
+    return BaseAlgorithm._wrap_env(env)
+
+
+def _normalized(env: VecEnv, config: RunConfig) -> VecEnv:
+    if not config["normalize"]:
+        return env
+    options = {} if config["normalize"] is True else config["normalize"]
+    with _building(config, "normalize"):
+        return VecNormalize(env, **options | ({"gamma": config["gamma"]} if "gamma" in config.settings else {}))
+
+
+def _stacked(env: VecEnv, config: RunConfig) -> VecEnv:
+    with _building(config, "frame_stack"):
+        return VecFrameStack(env, config["frame_stack"]) if "frame_stack" in config.settings else env
+
+
+def build_model(config: RunConfig, env: VecEnv) -> BaseAlgorithm:
+    algorithm = config.algorithm
+    arguments = {}
+    for key in algorithm.defaults.keys() & config.settings.keys():
+        with _building(config, key):
+            arguments[key] = _argument(key, config[key])
+    with _building(config, "policy"):
+        policy, aliases = config["policy"], algorithm.cls.policy_aliases
+        policy_class = Code(policy).load() if "." in policy else aliases[check_choice("policy", policy, aliases)]
+        arguments["policy"] = policy_class if "." in policy else policy
+    with _building(config, "policy_kwargs"):
+        arguments["policy_kwargs"] = values.options_of(policy_class, arguments.get("policy_kwargs", {}), 3)
+    with _building(config, None):
+        return algorithm.cls(env=env, **arguments)
+
+
+def build_callbacks(config: RunConfig) -> list[BaseCallback]:
+    with _building(config, "callback"):
+        callbacks = [_call(call) for call in config.get("callback", ())]
+        if wrong := [callback for callback in callbacks if not isinstance(callback, BaseCallback)]:
+            raise ValueError(f"expected a BaseCallback, got {wrong[0]!r}")
+    return callbacks
+
+
+def reward_to_stop_at(config: RunConfig) -> float | None:
+    if config.get("stop_reward") != "env":
+        return config.get("stop_reward")
+    with _building(config, "stop_reward"):
+        if (threshold := env_spec(config).reward_threshold) is None:
+            raise ValueError(f"{config.env_id} has no reward threshold of its own: give a number")
+    return threshold
+
+
+def _building(config: RunConfig, key: str | None) -> Any:
+    return blamed_on(config.source, key, errors=Exception)
+
+
+def _argument(key: str, value: Any) -> Any:
+    if key in SCHEDULED:
+        return values.as_schedule(value)
+    if key == "objective_kwargs":
+        return values.objective_options(value)
+    return tuple(value) if key == "train_freq" and isinstance(value, list) else with_code_loaded(value)
+
+
+def _call(call: str | dict[str, Any], *arguments: Any) -> Any:
+    ((name, options),) = (call if isinstance(call, dict) else {call: {}}).items()
+    return Code(name).load()(*arguments, **with_code_loaded(options))
+
+
+def _wrapped(env: Any, calls: Any) -> Any:
+    for call in calls:
+        env = _call(call, env)
+    return env

@@ -1,0 +1,96 @@
+"""A run's folder: its files, its lock, and whether a config may continue it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from sb3_ppo_variants.errors import ConfigError
+from sb3_ppo_variants.experiments.config.resolve import load_config
+from sb3_ppo_variants.experiments.config.run_config import BOOKKEEPING_KEYS, RunConfig
+from sb3_ppo_variants.experiments.runs import layout
+from sb3_ppo_variants.files import PARTIAL_SUFFIX, write_atomically
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def config(self) -> RunConfig | None:
+        file = self.path / layout.CONFIG
+        return load_config(conf_file=file) if file.exists() else None
+
+    def summary(self) -> dict[str, Any] | None:
+        return layout.read_summary(self.path)
+
+    def write_config(self, config: RunConfig) -> None:
+        write_atomically(self.path / layout.CONFIG, config.to_yaml().encode())
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomically(self.path / layout.SUMMARY, f"{json.dumps(summary, indent=2)}\n".encode())
+
+    def check_fits(self, config: RunConfig) -> RunConfig | None:
+        """Refuse a config that would train differently from the folder's. Returns the folder's, if it has one."""
+        stored = self.config()
+        if stored is None:
+            if self.path.is_file() or any(not file.name.startswith(".") for file in self.path.glob("*")):
+                raise ConfigError(f"{self.path} exists and is not a run folder: choose another --run-dir")
+            return None
+        old, new = ({"env": each.env_id, **each.as_entry()} for each in (stored, config))
+        differing = [
+            key for key in old | new if key not in BOOKKEEPING_KEYS and _as_text(old, key) != _as_text(new, key)
+        ]
+        if config["n_timesteps"] > stored["n_timesteps"]:
+            differing.remove("n_timesteps")
+        if differing:
+            lines = "".join(f"\n  {key}: {_as_text(old, key)} there, {_as_text(new, key)} now" for key in differing)
+            raise ConfigError(
+                f"{self.path} holds a run with another config. Choose another --run-dir, or match:{lines}"
+            )
+        return stored
+
+    @contextmanager
+    def claimed(self, config: RunConfig) -> Iterator[dict[str, Any] | None]:
+        """Hold the folder for a run of ``config``. Yields its summary if there is nothing left to do."""
+        self.check_fits(config)  # before the lock file is made
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout as error:
+            raise ConfigError(f"{self.path} is in use by another process") from error
+        with lock:
+            if summary := self.finished_summary(config):
+                yield summary
+                return
+            for leftover in [*self.path.glob(f".*{PARTIAL_SUFFIX}"), self.path / layout.ERROR]:
+                leftover.unlink(missing_ok=True)
+            self._set_finished_run_aside()
+            self.write_config(config)
+            yield None
+
+    def finished_summary(self, config: RunConfig) -> dict[str, Any] | None:
+        """The summary, unless the run is unfinished or ``config`` extends it. A diverged run cannot be extended."""
+        stored, summary = self.check_fits(config), self.summary()
+        if stored and summary and (config["n_timesteps"] == stored["n_timesteps"] or summary["status"] == "diverged"):
+            return summary
+        return None
+
+    def _set_finished_run_aside(self) -> None:
+        if (summary := self.summary()) is None:
+            return
+        kept = self.path / f"{layout.FINISHED_PREFIX}{summary['n_timesteps']}"
+        kept.mkdir(exist_ok=True)
+        for name in (layout.CONFIG, layout.MODEL, layout.BEST_MODEL):
+            if (self.path / name).exists():
+                write_atomically(kept / name, (self.path / name).read_bytes())
+        # Last, so that an interruption leaves the run either finished or ready to go on.
+        shutil.move(self.path / layout.SUMMARY, kept / layout.SUMMARY)
+
+
+def _as_text(entry: dict[str, Any], key: str) -> str:
+    # As JSON, a tuple equals the list that it is after a trip through YAML.
+    return json.dumps(entry[key], sort_keys=True, ensure_ascii=False) if key in entry else "not set"

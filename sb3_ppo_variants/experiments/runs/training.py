@@ -1,0 +1,182 @@
+"""The one function that builds and trains a run from a config."""
+
+import os
+import platform
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.utils import set_random_seed
+from tqdm import tqdm
+
+from sb3_ppo_variants import __version__
+from sb3_ppo_variants.algorithms.agent import Agent
+from sb3_ppo_variants.errors import ConfigError, NonFiniteError, missing_extra
+from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
+from sb3_ppo_variants.experiments.runs import building, checkpoints, layout
+from sb3_ppo_variants.experiments.runs.evaluation import final_seed, mean_reward, play_episodes
+from sb3_ppo_variants.experiments.runs.folder import RunFolder
+from sb3_ppo_variants.experiments.runs.recorder import Recorder
+from sb3_ppo_variants.experiments.runs.supervisor import RewardReached, Supervisor
+from sb3_ppo_variants.training.randomness import RandomStreams, globals_preserved
+
+
+@dataclass(frozen=True)
+class Run:
+    """
+    :param config: As it ran, with its seed
+    :param summary: What ``summary.json`` holds
+    :param model: The last model, whose env is closed. None if the folder's run had finished already
+    """
+
+    config: RunConfig
+    summary: dict[str, Any]
+    model: BaseAlgorithm | None
+
+
+def train(
+    config: RunConfig,
+    run_dir: str | os.PathLike[str] | None = None,
+    *,
+    callback: BaseCallback | None = None,
+    progress_bar: bool = False,
+    tensorboard_log: str | os.PathLike[str] | None = None,
+    should_stop: Callable[[], bool] | None = None,
+    on_start: Callable[[RunConfig, BaseAlgorithm], None] | None = None,
+    on_evaluation: Callable[[int, float], None] | None = None,
+) -> Run:
+    """Train a run, or the rest of one. A run that diverges returns with that status, and does not raise.
+
+    :param run_dir: Where to write, or the folder of a run to finish or extend. With None, nothing is written
+    :param callback: Runs beside the config's own
+    :param tensorboard_log: A folder for TensorBoard's events
+    :param should_stop: Asked after each update. True saves a checkpoint and raises ``RunInterrupted``
+    :param on_start: Called with the config and the model, new or resumed, before the first step
+    :param on_evaluation: Called with the timestep and the mean reward of each periodic evaluation
+    :raises ConfigError: Before any folder is made, if the config cannot be built or does not fit the folder
+    """
+    folder = None if run_dir is None else RunFolder(Path(run_dir))
+    if "seed" not in config.settings:
+        stored = folder.config() if folder else None
+        config = config.with_settings(seed=(stored or config).get("seed", secrets.randbelow(2**31)))
+    if tensorboard_log and not find_spec("tensorboard"):
+        raise missing_extra("tensorboard", "Logging to TensorBoard", "tensorboard")
+    if config.get("stop_reward") is not None and not config["eval_freq"]:
+        raise ConfigError(f"{config.source}, key 'stop_reward': it needs periodic evaluation, but eval_freq is 0")
+
+    with ExitStack() as stack:
+        stack.enter_context(_torch_threads(config["n_threads"]))
+        stack.enter_context(globals_preserved(th.device("cpu")))
+        stop_reward = building.reward_to_stop_at(config)
+        set_random_seed(config["seed"])  # an env may draw numbers as it is built
+        env = building.build_env(config, config["n_envs"], lambda _, record: recorder.add_episode(record))
+        stack.enter_context(closing(env))
+        model, callbacks = building.build_model(config, env), building.build_callbacks(config)
+        streams = RandomStreams()
+        streams.capture(model.device)
+
+        if folder and (summary := stack.enter_context(folder.claimed(config))):
+            return Run(config, summary, None)
+        if folder and (checkpoint := folder.path / layout.MODEL).exists():
+            with blamed_on(f"{checkpoint} cannot be resumed", errors=(ValueError, KeyError)):
+                model = checkpoints.resume(checkpoint, config, env, streams)
+        if on_start:
+            on_start(config, model)
+        events = Path(tensorboard_log) if tensorboard_log else None
+        recorder = Recorder(model, folder.path if folder else None, streams, events, stack)
+        total = config["n_timesteps"]
+        progress = tqdm(
+            total=total, initial=min(model.num_timesteps, total), unit="step", unit_scale=True, disable=not progress_bar
+        )
+        supervisor = Supervisor(
+            config, recorder, stack.enter_context(progress), stop_reward, should_stop, on_evaluation
+        )
+
+        with streams.lent(model.device):
+            outcome = _learn(model, config, recorder, supervisor, [*callbacks, *filter(None, [callback])])
+        summary = _summarise(config, model, recorder, outcome)
+        if folder:
+            folder.write_summary(summary)
+        return Run(config, summary, model)
+
+
+def _learn(
+    model: BaseAlgorithm, config: RunConfig, recorder: Recorder, supervisor: Supervisor, others: list[BaseCallback]
+) -> dict[str, Any]:
+    """Train to the end, save, and score the last model."""
+    callback = CallbackList([*others, supervisor]) if others else supervisor
+    try:
+        try:
+            model.learn(max(0, config["n_timesteps"] - model.num_timesteps), callback, reset_num_timesteps=False)
+        except RewardReached:
+            callback.on_training_end()
+        supervisor.show_progress()
+        supervisor.evaluate()
+        recorder.save()
+        started = time.perf_counter()
+        agent, timestep = Agent.from_model(model), model.num_timesteps
+        episodes = play_episodes(agent, config, config["final_eval_episodes"], final_seed(config), timestep=timestep)
+        recorder.state.eval_time += time.perf_counter() - started
+    except ValueError as error:
+        # The baselines have no check of their own, and fail in a distribution's constructor.
+        if not isinstance(error, NonFiniteError) and "to satisfy the constraint" not in str(error):
+            raise
+        recorder.write_pending_logs()
+        if isinstance(error, NonFiniteError) and config.algorithm.is_ours:
+            recorder.save()
+        evaluations = recorder.state.evaluations
+        reached = evaluations[-1][1] if evaluations else recorder.train_mean_reward
+        return {"status": "diverged", "mean_reward": reached, "std_reward": None, "error": str(error)[:500]}
+    return {
+        "status": "finished" if model.num_timesteps >= config["n_timesteps"] else "stopped",
+        "mean_reward": mean_reward(episodes),
+        "std_reward": float(np.std([episode.reward for episode in episodes])),
+        "n_eval_episodes": len(episodes),
+    }
+
+
+def _summarise(config: RunConfig, model: BaseAlgorithm, recorder: Recorder, outcome: dict[str, Any]) -> dict[str, Any]:
+    wall_time, eval_time = recorder.wall_time, recorder.state.eval_time
+    packages = ("stable-baselines3", "torch", "gymnasium", "numpy", "numba")
+    return {
+        "format_version": layout.FORMAT_VERSION,
+        "env": config.env_id,
+        "algo": config["algo"],
+        "seed": config["seed"],
+        "n_timesteps": config["n_timesteps"],
+        "num_timesteps": model.num_timesteps,
+        **outcome,
+        "train_mean_reward": recorder.train_mean_reward,
+        "best": dict(zip(("timestep", "mean_reward"), recorder.best, strict=True)) if recorder.best[0] else None,
+        "evaluations": recorder.state.evaluations,
+        "wall_time": round(wall_time, 3),
+        "eval_time": round(eval_time, 3),
+        "steps_per_second": round(model.num_timesteps / (wall_time - eval_time)),
+        "device": str(model.device),
+        "engine": getattr(model, "active_engine", None),
+        "versions": {
+            "sb3-ppo-variants": __version__,
+            "python": platform.python_version(),
+            **{package: version(package) for package in packages},
+        },
+    }
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = th.get_num_threads()
+    th.set_num_threads(count)
+    try:
+        yield
+    finally:
+        th.set_num_threads(before)

@@ -1,0 +1,59 @@
+"""Envs that configs can name, with ``gym_packages: tests.toy_envs``."""
+
+import os
+import time
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+
+
+class Toy(gym.Env):
+    """Five steps, each paying ``pay`` plus noise for repeating the sign that it shows. It can misbehave."""
+
+    observation_space = gym.spaces.Box(-1, 1, (2,))
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, pay=1.0, fault=None, fault_at=300, delay=0.0):
+        self.pay, self.fault, self.fault_at, self.delay, self.steps = pay, fault, fault_at, delay, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._show(), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = self.pay * (action == (self.shown[0] > 0)) + 0.01 * self.np_random.normal()
+        if self.delay:
+            time.sleep(self.delay)
+        if self.fault and self.steps >= self.fault_at:
+            if self.fault == "exit":
+                os._exit(3)
+            if self.fault == "raise":
+                raise RuntimeError("the simulator broke")
+            reward = np.nan
+        return self._show(), reward, False, False, {}
+
+    def _show(self):
+        self.shown = self.np_random.uniform(-1, 1, 2).astype(np.float32)
+        return self.shown
+
+
+class Marks(BaseCallback):
+    """Appends the timestep of each rollout's start to a file."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path = path
+
+    def _on_rollout_start(self):
+        with open(self.path, "a") as file:
+            print(self.model.num_timesteps, file=file)
+
+    def _on_step(self):
+        return True
+
+
+gym.register("Toy-v0", Toy, max_episode_steps=5, reward_threshold=4.0)
+gym.register("OtherToy-v0", Toy, max_episode_steps=5, kwargs={"pay": 100.0})
+gym.register("Endless-v0", Toy)
