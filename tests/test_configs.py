@@ -190,6 +190,8 @@ BAD_FILES = [
     (entry("n_envs: 1e9"), ["key 'n_envs'", "65536"]),
     (entry("gamma: 0.9", "gamma: 0.8"), ["line 3", "duplicate key"]),
     ("CartPole-v1:\n\tgamma: 0.9", ["line 2"]),
+    (entry("gamma:\xa00.9", "n_steps: 8"), ["non-breaking spaces"]),
+    (entry("n_timesteps:"), ["has no value"]),
     ("gamma: 0.9", ["indented under an env id"]),
     ("Cartpole-v1: {}", ["no entry 'CartPole-v1'", "'Cartpole-v1'"]),
     ("", ["found nothing"]),

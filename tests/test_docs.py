@@ -39,4 +39,5 @@ def test_the_first_example_runs_from_a_wheel(tmp_path):
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
 
     code = examples(ROOT / "README.md")[0] + "\nimport sb3_ppo_variants; print(sb3_ppo_variants.__file__)"
+    code += "; sb3_ppo_variants.load_suite('classic')"  # the configs ship too
     assert str(site) in run_python(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}).stdout

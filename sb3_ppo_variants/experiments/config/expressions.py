@@ -31,7 +31,7 @@ def parse(text: str) -> Any:
     if len(text) > MAX_LENGTH:
         raise ValueError(f"longer than the limit of {MAX_LENGTH:,} characters")
     try:
-        return _value(ast.parse(text.strip(), mode="eval").body)
+        return _value(ast.parse(text.replace("\xa0", " ").strip(), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError, TypeError) as error:
         raise ValueError(f"cannot read {text[:200]!r}: {getattr(error, 'msg', error)}") from error
 

@@ -19,6 +19,7 @@ from sb3_ppo_variants.objectives import OBJECTIVES
 
 MAX_ENVS = 65_536
 MAX_THREADS = 1024
+_POLICIES = [f"{inputs}{memory}Policy" for memory in ("", "Lstm") for inputs in ("Mlp", "Cnn", "MultiInput")]
 
 
 def as_number(value: Any) -> Any:
@@ -107,6 +108,12 @@ def _name(key: str, value: Any) -> str:
     return _text(key, _plain(value))
 
 
+def _policy(key: str, value: Any) -> str:
+    name = _name(key, value)
+    is_dotted = "." in name and all(part.isidentifier() for part in name.split("."))
+    return name if is_dotted else check_choice(key, name, _POLICIES)
+
+
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
@@ -148,7 +155,7 @@ Rule = Callable[[str, Any], Any]
 #: Keys that describe the task rather than the learner.
 ENVIRONMENT_KEYS: dict[str, Rule] = {
     "n_timesteps": partial(whole_number, low=1),
-    "policy": _name,
+    "policy": _policy,
     "gym_packages": lambda key, value: [_text(key, name) for name in _listed(value)],
     "env_kwargs": mapping,
     "monitor_kwargs": lambda key, value: options_of(Monitor, mapping(key, value), 2),
@@ -184,8 +191,8 @@ def check_value(key: Any, value: Any, defaults: dict[str, Any]) -> Any:
     """The canonical form of one key's value. ``defaults`` are the algorithm's own arguments."""
     check_choice("key", key, [*dict.fromkeys([*defaults, *_RULES])] if key != "objective" else [*defaults])
     if value is None:
-        if defaults.get(key) is not None:
-            raise ValueError(f"{key} has no value: give one, or leave the key out for its default, {defaults[key]!r}")
+        if defaults.get(key) is not None or key in ("n_timesteps", "n_envs"):
+            raise ValueError(f"{key} has no value: give one, or leave the key out for its default")
         return None
     if key in _RULES:
         return _RULES[key](key, value)

@@ -41,7 +41,8 @@ def read_mapping(path: Path) -> dict[Any, Any]:
     except MaxDepthExceededError as error:
         raise ConfigError(f"{path}: nested deeper than the limit of {MAX_DEPTH} levels") from error
     except (YAMLError, ValueError, TypeError) as error:
-        raise ConfigError(f"{path}: {_describe(error)}") from error
+        hint = ". The file has non-breaking spaces: use plain ones" if "\xa0".encode() in content else ""
+        raise ConfigError(f"{path}: {_describe(error)}{hint}") from error
     if not isinstance(data, dict):
         raise ConfigError(
             f"{path}: expected 'name: value' lines, found {'nothing' if data is None else repr(data)[:60]}"

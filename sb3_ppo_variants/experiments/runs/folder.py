@@ -40,14 +40,15 @@ class RunFolder:
             if self.path.is_file() or any(not file.name.startswith(".") for file in self.path.glob("*")):
                 raise ConfigError(f"{self.path} exists and is not a run folder: choose another --run-dir")
             return None
-        old, new = ({"env": each.env_id, **each.as_entry()} for each in (stored, config))
-        differing = [
-            key for key in old | new if key not in BOOKKEEPING_KEYS and _as_text(old, key) != _as_text(new, key)
-        ]
+        # As JSON, a tuple equals the list that it is after a trip through YAML.
+        old, new = (json.loads(json.dumps({"env": each.env_id, **each.as_entry()})) for each in (stored, config))
+        differing = [key for key in old | new if key not in BOOKKEEPING_KEYS and old.get(key) != new.get(key)]
         if config["n_timesteps"] > stored["n_timesteps"]:
             differing.remove("n_timesteps")
         if differing:
-            lines = "".join(f"\n  {key}: {_as_text(old, key)} there, {_as_text(new, key)} now" for key in differing)
+            lines = "".join(
+                f"\n  {key}: {old.get(key, 'not set')} there, {new.get(key, 'not set')} now" for key in differing
+            )
             raise ConfigError(
                 f"{self.path} holds a run with another config. Choose another --run-dir, or match:{lines}"
             )
@@ -89,8 +90,3 @@ class RunFolder:
                 write_atomically(kept / name, (self.path / name).read_bytes())
         # Last, so that an interruption leaves the run either finished or ready to go on.
         shutil.move(self.path / layout.SUMMARY, kept / layout.SUMMARY)
-
-
-def _as_text(entry: dict[str, Any], key: str) -> str:
-    # As JSON, a tuple equals the list that it is after a trip through YAML.
-    return json.dumps(entry[key], sort_keys=True, ensure_ascii=False) if key in entry else "not set"
