@@ -25,3 +25,4 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/tuner.py

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.experiments.runs.scoring import evaluate as evaluate
     from sb3_ppo_variants.experiments.runs.training import train as train
     from sb3_ppo_variants.experiments.sweeps import bench as bench
+    from sb3_ppo_variants.experiments.tuning.pruning import PruningCallback as PruningCallback
+    from sb3_ppo_variants.experiments.tuning.sampling import sample_hyperparameters as sample_hyperparameters
+    from sb3_ppo_variants.experiments.tuning.study import tune as tune
     from sb3_ppo_variants.experiments.zoo import register_with_rl_zoo as register_with_rl_zoo
     from sb3_ppo_variants.objectives.base import Objective as Objective
 
@@ -36,6 +39,9 @@ _HOMES = {
     "evaluate": "experiments.runs.scoring",
     "bench": "experiments.sweeps",
     "report": "experiments.reports.report",
+    "tune": "experiments.tuning.study",
+    "sample_hyperparameters": "experiments.tuning.sampling",
+    "PruningCallback": "experiments.tuning.pruning",
     "register_with_rl_zoo": "experiments.zoo",
 }
 __all__ = list(_HOMES)

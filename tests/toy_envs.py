@@ -5,7 +5,10 @@ import time
 
 import gymnasium as gym
 import numpy as np
+import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_ppo_variants.experiments.runs.evaluation import final_seed
 
 
 class Toy(gym.Env):
@@ -14,8 +17,12 @@ class Toy(gym.Env):
     observation_space = gym.spaces.Box(-1, 1, (2,))
     action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, pay=1.0, fault=None, fault_at=300, delay=0.0):
-        self.pay, self.fault, self.fault_at, self.delay, self.steps = pay, fault, fault_at, delay, 0
+    def __init__(self, pay=1.0, noise=0.01, fault=None, fault_at=300, delay=0.0, broken_while="/", pay_on_seed_0=None):
+        self.pay, self.noise, self.delay, self.steps = pay, noise, delay, 0
+        self.fault, self.fault_at = fault if os.path.exists(broken_while) else None, fault_at
+        # Pays more in the final evaluation of a run with seed 0, and in no other run.
+        if pay_on_seed_0 and th.initial_seed() == final_seed({"seed": 0}):
+            self.pay = pay_on_seed_0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -23,7 +30,7 @@ class Toy(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        reward = self.pay * (action == (self.shown[0] > 0)) + 0.01 * self.np_random.normal()
+        reward = self.pay * (action == (self.shown[0] > 0)) + self.noise * self.np_random.normal()
         if self.delay:
             time.sleep(self.delay)
         if self.fault and self.steps >= self.fault_at:
@@ -37,6 +44,13 @@ class Toy(gym.Env):
     def _show(self):
         self.shown = self.np_random.uniform(-1, 1, 2).astype(np.float32)
         return self.shown
+
+
+class Signs(gym.ObservationWrapper):
+    """Makes a perfect score easy to reach."""
+
+    def observation(self, observation):
+        return np.sign(observation)
 
 
 class Marks(BaseCallback):

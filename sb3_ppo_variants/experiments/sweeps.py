@@ -13,12 +13,12 @@ import joblib
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 from tqdm import tqdm
 
-from sb3_ppo_variants.checks import check_integer
 from sb3_ppo_variants.errors import ConfigError, RunInterrupted, missing_extra
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.experiments.runs import layout
 from sb3_ppo_variants.experiments.runs.folder import RunFolder
 from sb3_ppo_variants.experiments.runs.training import train
+from sb3_ppo_variants.experiments.workers import is_orphan, worker_count
 from sb3_ppo_variants.files import write_atomically
 
 # Runs use the process's random generators, so a worker with several threads must still take them one at a time.
@@ -53,7 +53,7 @@ def bench(
     :param dask_scheduler: The address of a Dask cluster to use instead, whose workers see ``run_dir`` at the same path
     """
     with blamed_on("bench"):
-        n_jobs = joblib.cpu_count() if n_jobs in (None, -1) else check_integer("n_jobs", n_jobs, 1)
+        n_jobs = worker_count(n_jobs)
         runs = {run_dir_of(config, Path(run_dir).absolute()): config for config in configs}
         if len(runs) < len(configs):
             raise ValueError("two configs have the same env, name and seed")
@@ -93,7 +93,7 @@ def _backend(dask_scheduler: str | None) -> Iterator[None]:
 
 
 def _train_all(runs: dict[Path, RunConfig], n_jobs: int, local: bool) -> Iterator[Outcome]:
-    parent = os.getpid() if local and n_jobs > 1 else None
+    parent = os.getpid() if local else None
     pending = dict(runs)
     while pending:
         jobs = [joblib.delayed(_train_one)(config, path, parent) for path, config in pending.items()]
@@ -112,12 +112,9 @@ def _train_all(runs: dict[Path, RunConfig], n_jobs: int, local: bool) -> Iterato
 
 
 def _train_one(config: RunConfig, path: Path, parent: int | None) -> Outcome:
-    def orphaned() -> bool:
-        return parent is not None and os.getppid() != parent
-
     try:
         with _ONE_RUN_A_PROCESS:
-            summary = train(config, path, should_stop=orphaned).summary
+            summary = train(config, path, should_stop=lambda: is_orphan(parent)).summary
     except RunInterrupted:
         os._exit(1)  # the command was killed: the checkpoint is saved, and nobody is left to report to
     except Exception as error:

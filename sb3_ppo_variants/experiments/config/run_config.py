@@ -1,5 +1,6 @@
 """A complete, checked description of one run."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -52,9 +53,20 @@ class RunConfig:
     def as_entry(self) -> dict[str, Any]:
         return {key: to_yaml_value(value) for key, value in self.settings.items()}
 
+    def comparable(self) -> dict[str, Any]:
+        """What decides training, as JSON has it: there, as after a trip through YAML, a tuple is a list."""
+        entry = {key: value for key, value in self.as_entry().items() if key not in BOOKKEEPING_KEYS}
+        return json.loads(json.dumps({"env": self.env_id, **entry}))
+
     def to_yaml(self) -> str:
         """A zoo-style document with this one entry."""
         return yaml_io.to_text({self.env_id: self.as_entry()})
+
+
+def describe_differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """A line for each key that differs."""
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    return "".join(f"\n  {key}: {old.get(key, 'not set')} there, {new.get(key, 'not set')} now" for key in keys)
 
 
 def label_of(settings: dict[str, Any]) -> str:

@@ -69,7 +69,7 @@ def build_model(config: RunConfig, env: VecEnv) -> BaseAlgorithm:
     arguments = {}
     for key in algorithm.defaults.keys() & config.settings.keys():
         with _building(config, key):
-            arguments[key] = _argument(key, config[key])
+            arguments[key] = model_argument(key, config[key])
     with _building(config, "policy"):
         policy, aliases = config["policy"], algorithm.cls.policy_aliases
         policy_class = Code(policy).load() if "." in policy else aliases[check_choice("policy", policy, aliases)]
@@ -101,7 +101,8 @@ def _building(config: RunConfig, key: str | None) -> Any:
     return blamed_on(config.source, key, errors=Exception)
 
 
-def _argument(key: str, value: Any) -> Any:
+def model_argument(key: str, value: Any) -> Any:
+    """A config value as a constructor takes it."""
     if key in SCHEDULED:
         return values.as_schedule(value)
     if key == "objective_kwargs":

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config.resolve import load_config
-from sb3_ppo_variants.experiments.config.run_config import BOOKKEEPING_KEYS, RunConfig
+from sb3_ppo_variants.experiments.config.run_config import RunConfig, describe_differences
 from sb3_ppo_variants.experiments.runs import layout
 from sb3_ppo_variants.files import PARTIAL_SUFFIX, write_atomically
 
@@ -40,15 +40,9 @@ class RunFolder:
             if self.path.is_file() or any(not file.name.startswith(".") for file in self.path.glob("*")):
                 raise ConfigError(f"{self.path} exists and is not a run folder: choose another --run-dir")
             return None
-        # As JSON, a tuple equals the list that it is after a trip through YAML.
-        old, new = (json.loads(json.dumps({"env": each.env_id, **each.as_entry()})) for each in (stored, config))
-        differing = [key for key in old | new if key not in BOOKKEEPING_KEYS and old.get(key) != new.get(key)]
-        if config["n_timesteps"] > stored["n_timesteps"]:
-            differing.remove("n_timesteps")
-        if differing:
-            lines = "".join(
-                f"\n  {key}: {old.get(key, 'not set')} there, {new.get(key, 'not set')} now" for key in differing
-            )
+        # A larger budget extends the run.
+        extended = stored.with_settings(n_timesteps=max(stored["n_timesteps"], config["n_timesteps"]))
+        if lines := describe_differences(extended.comparable(), config.comparable()):
             raise ConfigError(
                 f"{self.path} holds a run with another config. Choose another --run-dir, or match:{lines}"
             )

@@ -1,0 +1,113 @@
+"""Our tuner beside RL Zoo's, for the same wall time on two cores, and memory over a long study. About half an hour.
+
+    python benchmarks/tuner.py
+
+Both start from our shipped entry, with the same step budget a trial, two jobs and five evaluations a trial. Each uses
+its own search space, pruner and choice of winner. Both winners are then trained by our `bench` on ten fresh seeds.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+import pandas as pd
+import psutil
+from stable_baselines3.common.callbacks import BaseCallback
+from tables import record
+
+from sb3_ppo_variants import bench, load_config, tune
+from sb3_ppo_variants.experiments.config import yaml_io
+from sb3_ppo_variants.experiments.config.resolve import SHIPPED
+from sb3_ppo_variants.experiments.reports import statistics
+
+TASKS = {"Pendulum-v1": 50_000, "LunarLander-v3": 100_000}
+SECONDS = 300
+RETRAINING_SECONDS = 55  # of ours, set aside for the finalists
+
+
+class CountSteps(BaseCallback):
+    """Counts the Zoo's steps, which it does not record itself."""
+
+    def _on_step(self) -> bool:
+        if self.n_calls % 16 == 0:
+            with open("steps.txt", "a") as file:
+                print(16 * self.training_env.num_envs, file=file)
+        return True
+
+
+def zoo_search(env_id: str, folder: Path) -> tuple[dict[str, Any], Any]:
+    from rl_zoo3.hyperparams_opt import convert_onpolicy_params
+
+    entry = yaml_io.read_mapping(SHIPPED / "ppo.yml")[env_id] | {"policy": "MlpPolicy", "callback": "tuner.CountSteps"}
+    (folder / "zoo.yml").write_text(yaml_io.to_text({env_id: entry}))
+    flags = f"--algo ppo --env {env_id} -n {TASKS[env_id]} --conf-file zoo.yml -optimize --n-jobs 2 --num-threads 1"
+    flags += f" --n-evaluations 5 --seed 0 --study-name zoo --storage {folder / 'zoo.log'} --no-optim-plots"
+    code = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from rl_zoo3.train import train; train()"
+    with suppress(subprocess.TimeoutExpired):  # it has no time budget of its own
+        subprocess.run(
+            [sys.executable, "-c", code, *flags.split()], cwd=folder, timeout=SECONDS, capture_output=True, check=True
+        )
+    journal = optuna.storages.journal.JournalFileBackend(str(folder / "zoo.log"))
+    study = optuna.load_study(study_name="zoo", storage=optuna.storages.JournalStorage(journal))
+    figures = {"trials": sum(trial.state.is_finished() for trial in study.trials), "seconds": SECONDS}
+    figures["steps"] = sum(map(int, (folder / "steps.txt").read_text().split()))
+    return figures, load_config(env_id, n_timesteps=TASKS[env_id], **convert_onpolicy_params(study.best_params))
+
+
+def our_search(env_id: str, folder: Path) -> tuple[dict[str, Any], Any]:
+    flags = f"--env {env_id} -n {TASKS[env_id]} --n-jobs 2 --n-trials 10000 --timeout {SECONDS - RETRAINING_SECONDS}"
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "sb3_ppo_variants", "tune", *flags.split(), "--run-dir", folder / "ours"]
+    subprocess.run(command, capture_output=True, check=True)
+    seconds, trials = round(time.perf_counter() - started), pd.read_csv(folder / "ours" / "trials.csv")
+    figures = {"trials": len(trials), "seconds": seconds, "steps": int(trials["steps"].sum())}
+    return figures, load_config(conf_file=folder / "ours" / "best.yml")
+
+
+def compare(scratch: Path) -> Iterator[dict[str, Any]]:
+    for env_id in TASKS:
+        (folder := scratch / env_id).mkdir()
+        for name, search in {"rl_zoo3": zoo_search, "ours": our_search}.items():
+            figures, winner = search(env_id, folder)
+            runs = [winner.with_settings(name=name, seed=seed, eval_freq=0) for seed in range(5000, 6000, 100)]
+            summaries = [
+                json.loads((each.run_dir / "summary.json").read_text()) for each in bench(runs, folder / "fresh")
+            ]
+            mean, low, high = statistics.mean(np.array([summary["mean_reward"] for summary in summaries]))
+            yield {
+                "env": env_id,
+                "tuner": name,
+                **figures,
+                "million_steps_an_hour": round(figures["steps"] / figures["seconds"] * 3600 / 1e6, 1),
+                **{key: round(float(value), 1) for key, value in {"score": mean, "low": low, "high": high}.items()},
+            }
+
+
+def footprint(scratch: Path) -> Iterator[dict[str, Any]]:
+    """One process runs every trial, and reads its own memory and open files as each is drawn."""
+    readings = {}
+
+    def space(trial: optuna.Trial) -> dict[str, Any]:
+        process = psutil.Process()
+        readings[trial.number] = {
+            "memory_mb": round(process.memory_info().rss / 2**20),
+            "open_files": process.num_fds(),
+        }
+        return {"learning_rate": trial.suggest_float("learning_rate", 1e-4, 1e-2, log=True)}
+
+    tune(load_config("CartPole-v1", n_timesteps=4096), scratch / "long", n_trials=201, n_jobs=1, search_space=space)
+    return ({"trial": number, **readings[number]} for number in (10, 50, 100, 150, 200))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as directory:
+        record(footprint(Path(directory)), "tuner_footprint")
+        record(compare(Path(directory)), "tuner")

@@ -1,0 +1,1 @@
+"""Optuna studies whose winner is checked on fresh seeds."""

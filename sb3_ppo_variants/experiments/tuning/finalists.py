@@ -1,0 +1,58 @@
+"""Retrains the best few trials and the base config on fresh seeds: a search's best score is partly luck."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+from optuna.trial import FrozenTrial
+
+from sb3_ppo_variants.experiments.config.run_config import RunConfig
+from sb3_ppo_variants.experiments.reports import statistics
+from sb3_ppo_variants.experiments.runs import layout
+from sb3_ppo_variants.experiments.sweeps import bench
+from sb3_ppo_variants.experiments.tuning.plan import COUNTED, config_of, is_base, ranked, reached_at
+
+
+@dataclass(frozen=True)
+class Finalist:
+    trial: int
+    is_base: bool
+    config: RunConfig  # with the trial's first seed
+    search_score: float | None
+    scores: list[float]  # one for each fresh seed
+    estimate: statistics.Estimate
+    reached_at: float
+
+    @property
+    def name(self) -> str:
+        return f"trial {self.trial}" + (" (base)" if self.is_base else "")
+
+
+def retrain(
+    trials: list[FrozenTrial], env_id: str, count: int, seeds: list[int], folder: Path, n_jobs: int, progress_bar: bool
+) -> list[Finalist]:
+    """Best first. A tie goes to the one that got there sooner, and then to the base config."""
+    base = [trial for trial in trials if is_base(trial) and trial.state in COUNTED][:1]
+    chosen = [*base, *[trial for trial in ranked(trials) if not is_base(trial)][:count]]
+    configs = {trial.number: config_of(trial, env_id) for trial in chosen}
+    runs = [config.with_settings(name=f"trial_{n}", seed=seed) for n, config in configs.items() for seed in seeds]
+    summaries = []
+    for outcome in bench(runs, folder, n_jobs, progress_bar=progress_bar):
+        if (summary := layout.read_summary(outcome.run_dir)) is None:
+            raise RuntimeError(f"Retraining failed in {outcome.run_dir}: {outcome.error}")
+        summaries.append(summary)
+    # As in a report, a run that diverged before it had a score counts as the worst.
+    worst = min((each["mean_reward"] for each in summaries if each["mean_reward"] is not None), default=math.nan)
+
+    finalists = []
+    for index, trial in enumerate(chosen):
+        own = summaries[index * len(seeds) : (index + 1) * len(seeds)]
+        scores = [worst if summary["mean_reward"] is None else summary["mean_reward"] for summary in own]
+        search_score = trial.value if trial.user_attrs.get("outcome") == "complete" else None
+        estimate, soon = statistics.mean(np.array(scores)), fmean(map(reached_at, own))
+        finalists.append(
+            Finalist(trial.number, is_base(trial), configs[trial.number], search_score, scores, estimate, soon)
+        )
+    return sorted(finalists, key=lambda each: (-each.estimate.value, each.reached_at, not each.is_base))

@@ -1,0 +1,115 @@
+"""What a study leaves in its folder: configs, tables and plots."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from sb3_ppo_variants.experiments.config import yaml_io
+from sb3_ppo_variants.experiments.reports import statistics
+from sb3_ppo_variants.experiments.reports.plots import STYLE, panels, plain_log_scale
+from sb3_ppo_variants.experiments.reports.text import with_interval, write_csv
+from sb3_ppo_variants.experiments.tuning.finalists import Finalist
+from sb3_ppo_variants.experiments.tuning.plan import is_base, ranked
+from sb3_ppo_variants.files import write_atomically
+
+
+def outcome_of(trial: FrozenTrial) -> str:
+    return "failed" if trial.state == TrialState.FAIL else trial.user_attrs.get("outcome", trial.state.name.lower())
+
+
+def write_trials(trials: list[FrozenTrial], env_id: str, folder: Path) -> None:
+    names = list(dict.fromkeys(name for trial in trials for name in trial.params))
+    rows = []
+    for trial in trials:
+        known = trial.user_attrs
+        error = known.get("error", "its heartbeats stopped") if trial.state == TrialState.FAIL else None
+        score = trial.value if trial.state == TrialState.COMPLETE else None
+        seeds = " ".join(map(str, known.get("seeds", ())))
+        facts = map(known.get, ("reached_at", "steps", "seconds"))
+        rows.append([trial.number, outcome_of(trial), score, seeds, *facts, error, *map(trial.params.get, names)])
+        file = folder / "trials" / f"trial_{trial.number}.yml"
+        if "config" in known and not file.exists():
+            write_atomically(file, yaml_io.to_text({env_id: known["config"]}).encode())
+    header = ["trial", "outcome", "score", "seeds", "reached_at", "steps", "seconds", "error", *names]
+    write_csv(folder / "trials.csv", header, rows)
+
+
+def write_result(finalists: list[Finalist], folder: Path) -> None:
+    write_csv(
+        folder / "finalists.csv",
+        ["trial", "base", "search_score", "seeds", "mean", "low", "high", "reached_at"],
+        (
+            [each.trial, each.is_base, each.search_score, len(each.scores), *map(float, each.estimate), each.reached_at]
+            for each in finalists
+        ),
+    )
+    write_atomically(folder / "best.yml", f"# {verdict(finalists)}\n{finalists[0].config.to_yaml()}".encode())
+
+
+def verdict(finalists: list[Finalist]) -> str:
+    winner, base = finalists[0], next(each for each in finalists if each.is_base)
+    score = f"{with_interval(winner.estimate)} on {len(winner.scores)} fresh seeds"
+    if winner is base:
+        return f"Nothing beat the base config, which scores {score}."
+    if winner.estimate.value == base.estimate.value:
+        return f"Trial {winner.trial} scores {score}, as the base config does, but gets there sooner."
+    gain = statistics.mean(np.subtract(winner.scores, base.scores))
+    doubt = "" if gain.low > 0 else ", which may be chance"
+    return f"Trial {winner.trial} scores {score}. Its gain over the base config is {with_interval(gain)}{doubt}."
+
+
+def draw_plots(trials: list[FrozenTrial], folder: Path) -> None:
+    complete = sorted(ranked(trials), key=lambda trial: trial.number)
+    searched = [trial for trial in complete if trial.params]
+    with mpl.rc_context(STYLE):
+        if complete:
+            panels(["History"], lambda axes, _: _history(axes, trials, complete), 3.8).savefig(folder / "history.png")
+        if names := list(dict.fromkeys(name for trial in searched for name in trial.params)):
+            panels(names, lambda axes, name: _slice(axes, name, searched), 2.8).savefig(folder / "slices.png")
+        if len(searched) > 1:
+            figure = panels(["Importance"], lambda axes, _: _importance(axes, searched), 1.2 + 0.3 * len(names))
+            figure.savefig(folder / "importance.png")
+
+
+def _history(axes: Any, trials: list[FrozenTrial], complete: list[FrozenTrial]) -> None:
+    pruned = [trial for trial in trials if trial.state == TrialState.PRUNED and trial.value is not None]
+    axes.plot(
+        [t.number for t in pruned], [t.value for t in pruned], "x", color="0.6", label="Pruned, at its last score"
+    )
+    numbers, scores = [trial.number for trial in complete], [trial.values[0] for trial in complete]
+    axes.plot(numbers, scores, "o", markersize=4, label="Complete")
+    axes.step(numbers, np.maximum.accumulate(scores), where="post", label="Best so far")
+    for trial in filter(is_base, complete):
+        axes.axhline(trial.value, color="C2", linestyle="--", label="Base config")
+    axes.set(xlabel="Trial", ylabel="Score")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.figure.legend(loc="outside lower center", ncols=2, frameon=False)
+
+
+def _slice(axes: Any, name: str, trials: list[FrozenTrial]) -> None:
+    own = [trial for trial in trials if name in trial.params]
+    distribution: Any = own[0].distributions[name]
+    positions = [trial.distributions[name].to_internal_repr(trial.params[name]) for trial in own]
+    # Later trials are darker.
+    axes.scatter(positions, [t.value for t in own], c=[t.number for t in own], cmap="viridis_r", s=16)
+    if choices := getattr(distribution, "choices", None):
+        axes.set_xticks(range(len(choices)), list(map(str, choices)))
+        axes.set_xlim(-0.5, len(choices) - 0.5)
+    elif distribution.log:
+        plain_log_scale(axes, "x")
+    axes.set_ylabel("Score")
+
+
+def _importance(axes: Any, trials: list[FrozenTrial]) -> None:
+    study = optuna.create_study(direction="maximize")
+    study.add_trials(trials)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of how few trials there may be
+        importances = optuna.importance.get_param_importances(study)
+    axes.barh(list(importances)[::-1], list(importances.values())[::-1])
+    axes.set_xlabel("Share of what sets the best trials apart")

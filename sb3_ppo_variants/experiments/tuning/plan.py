@@ -1,0 +1,106 @@
+"""What a study searches, as its workers need to know it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from sb3_ppo_variants.errors import ConfigError
+from sb3_ppo_variants.experiments.config.resolve import resolve_entry
+from sb3_ppo_variants.experiments.config.run_config import RunConfig, describe_differences
+from sb3_ppo_variants.experiments.tuning import sampling
+from sb3_ppo_variants.experiments.tuning.space import SearchSpace
+from sb3_ppo_variants.experiments.tuning.storages import Location, Storage
+
+FORMAT_VERSION = 1
+#: Trials in these states count towards the study's total. A failed one is tried again instead.
+COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
+
+# Lenient: a trial goes only if its best score so far is below three quarters of the finished trials' at that point,
+# and never in the first two fifths of its budget.
+_KEPT_PERCENT = 75
+_WARM_UP_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class Plan:
+    base: RunConfig
+    space: SearchSpace
+    location: Location
+    study_name: str
+    n_trials: int
+    trial_seeds: list[int]
+    n_evaluations: int
+    pruning: bool
+    trial_timeout: float | None
+    deadline: float  # on time.time()'s clock
+    command_id: str
+    command_pid: int
+
+    def config_for(self, drawn: dict[str, Any]) -> RunConfig:
+        config = sampling.apply(drawn, self.base, self.space.source)
+        return config.with_settings(eval_freq=max(1, config["n_timesteps"] // self.n_evaluations))
+
+    def study_in(self, storage: Storage) -> optuna.Study:
+        """Create or load the study. Call it within a turn."""
+        warm_up = round(_WARM_UP_SHARE * self.n_evaluations)
+        lenient = optuna.pruners.PercentilePruner(_KEPT_PERCENT, 5, n_warmup_steps=warm_up, n_min_trials=3)
+        study = optuna.create_study(
+            storage=storage.optuna,
+            study_name=self.study_name,
+            direction="maximize",
+            load_if_exists=True,
+            sampler=optuna.samplers.RandomSampler(),  # never asked: each trial's values are enqueued
+            pruner=lenient if self.pruning else optuna.pruners.NopPruner(),
+        )
+        self._check_definition(study)
+        return study
+
+    def _check_definition(self, study: optuna.Study) -> None:
+        definition = {
+            **self.base.comparable(),
+            **{key: self.base[key] for key in ("eval_episodes", "final_eval_episodes", "eval_deterministic")},
+            **{f"search space, {key}": rule for key, rule in json.loads(json.dumps(self.space.description())).items()},
+            "trial seeds": self.trial_seeds,
+            "evaluations a trial": self.n_evaluations,
+        }
+        stored = study.user_attrs.get("ppo_variants")
+        if stored is None:
+            if study.get_trials(deepcopy=False):
+                raise ConfigError(
+                    f"The study {self.study_name!r} was made by another tool: choose another --study-name"
+                )
+            study.set_user_attr("ppo_variants", {"format_version": FORMAT_VERSION, "definition": definition})
+        elif stored["format_version"] > FORMAT_VERSION:
+            raise ConfigError(
+                f"The study {self.study_name!r} has format {stored['format_version']}: upgrade to read it"
+            )
+        elif differences := describe_differences(stored["definition"], definition):
+            raise ConfigError(
+                f"The study {self.study_name!r} searches something else. "
+                f"Choose another --run-dir or --study-name, or match:{differences}"
+            )
+
+
+def config_of(trial: FrozenTrial, env_id: str) -> RunConfig:
+    """The trial's whole config, with its first seed."""
+    return resolve_entry(env_id, trial.user_attrs["config"], f"trial {trial.number}", {}, "")
+
+
+def is_base(trial: FrozenTrial) -> bool:
+    return trial.user_attrs.get("base", False)
+
+
+def reached_at(summary: dict[str, Any]) -> int:
+    """The first timestep at which a run evaluated as well as it did in the end."""
+    score = summary["mean_reward"]
+    reached = (step for step, reward in summary["evaluations"] if score is not None and reward >= score)
+    return next(reached, summary["num_timesteps"])
+
+
+def ranked(trials: list[FrozenTrial]) -> list[FrozenTrial]:
+    """The complete trials, best first. Of two with the same score, the one that got there sooner is better."""
+    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+    return sorted(complete, key=lambda trial: (-trial.values[0], trial.user_attrs["reached_at"], trial.number))
