@@ -17,17 +17,16 @@ from typing import Any
 
 import torch as th
 from speed import WORKLOADS
-from stable_baselines3 import PPO
 from tables import record
 
-from sb3_ppo_variants import PPOVariant
+TIMESTEPS = {"cartpole": 100_000, "halfcheetah_256": 20_000, "masked_contrib_env": 10_000, "recurrent": 2000}
 
 
 def child(algorithm: str, name: str, timesteps: str) -> None:
     th.set_num_threads(1)
     workload = WORKLOADS[name]
-    cls = PPO if algorithm == "sb3" else PPOVariant
-    model = cls("MlpPolicy", workload.make_env(), seed=0, device="cpu", **workload.hyperparameters)
+    cls = workload.peer if algorithm == "sb3" else workload.ours
+    model = cls(workload.policy, workload.make_env(), seed=0, device="cpu", **workload.hyperparameters)
     marks = [time.perf_counter()]
     for steps in (1, 1, int(timesteps)):
         model.learn(steps)
@@ -38,7 +37,7 @@ def child(algorithm: str, name: str, timesteps: str) -> None:
 
 
 def runs() -> Iterator[dict[str, Any]]:
-    for name, timesteps in (("cartpole", 100_000), ("halfcheetah_256", 20_000)):
+    for name, timesteps in TIMESTEPS.items():
         with tempfile.TemporaryDirectory() as cache:
             for algorithm, length in (("sb3", 1), ("compiling", 1), ("cached", 1), ("cached", 10)):
                 command = [sys.executable, __file__, algorithm, name, str(length * timesteps)]

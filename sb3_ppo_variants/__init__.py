@@ -6,6 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sb3_ppo_variants.algorithms.agent import Agent as Agent
     from sb3_ppo_variants.algorithms.agent import load_agent as load_agent
+    from sb3_ppo_variants.algorithms.contrib_forms import MaskablePPOVariant as MaskablePPOVariant
+    from sb3_ppo_variants.algorithms.contrib_forms import MaskableRecurrentPPOVariant as MaskableRecurrentPPOVariant
+    from sb3_ppo_variants.algorithms.contrib_forms import RecurrentPPOVariant as RecurrentPPOVariant
+    from sb3_ppo_variants.algorithms.masking import MaskedEvalCallback as MaskedEvalCallback
+    from sb3_ppo_variants.algorithms.masking import evaluate_policy as evaluate_policy
     from sb3_ppo_variants.algorithms.ppo_variant import PPOVariant as PPOVariant
     from sb3_ppo_variants.errors import ConfigError as ConfigError
     from sb3_ppo_variants.errors import NonFiniteError as NonFiniteError
@@ -42,9 +47,15 @@ _HOMES = {
     "tune": "experiments.tuning.study",
     "sample_hyperparameters": "experiments.tuning.sampling",
     "PruningCallback": "experiments.tuning.pruning",
+    "MaskablePPOVariant": "algorithms.contrib_forms",
+    "RecurrentPPOVariant": "algorithms.contrib_forms",
+    "MaskableRecurrentPPOVariant": "algorithms.contrib_forms",
+    "evaluate_policy": "algorithms.masking",
+    "MaskedEvalCallback": "algorithms.masking",
     "register_with_rl_zoo": "experiments.zoo",
 }
-__all__ = list(_HOMES)
+# A star import must work without sb3-contrib.
+__all__ = [name for name, home in _HOMES.items() if home != "algorithms.contrib_forms"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import gymnasium as gym
@@ -169,3 +170,8 @@ def wait_for(condition, process=None):
         assert process is None or process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def zoo_configs():
+    """Found without importing the Zoo, which patches Gymnasium for the whole process."""
+    return Path(find_spec("rl_zoo3").origin).parent / "hyperparams"

@@ -1,6 +1,5 @@
 """Reading RL Zoo's format, and refusing what cannot be used."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,10 +14,7 @@ from sb3_ppo_variants import ConfigError, load_config, train
 from sb3_ppo_variants.experiments.config.expressions import with_code_loaded
 from sb3_ppo_variants.experiments.config.resolve import SHIPPED, ConfigFile
 from sb3_ppo_variants.experiments.runs.building import build_env, build_model
-from tests.helpers import logs_of, run_python, toy_config
-
-# Found without importing the Zoo, which patches Gymnasium for the whole process.
-ZOO = Path(find_spec("rl_zoo3").origin).parent / "hyperparams"
+from tests.helpers import logs_of, run_python, toy_config, zoo_configs
 
 
 @pytest.fixture
@@ -32,7 +28,7 @@ def write(tmp_path):
 
 @pytest.mark.parametrize("name", ["ppo.yml", "ppo_lstm.yml"])
 def test_every_zoo_entry_means_what_it_means_to_the_zoo(name, write):
-    entries, file = yaml.safe_load((ZOO / name).read_text()), ConfigFile(ZOO / name)
+    entries, file = yaml.safe_load((zoo_configs() / name).read_text()), ConfigFile(zoo_configs() / name)
     assert len(entries) > 30
     for entry, expected in entries.items():
         env_id = {"default": "FrozenLake-v1", "atari": "PongNoFrameskip-v4"}.get(entry, entry)

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ppo_variants import NonFiniteError, PPOVariant, load_agent
+from sb3_ppo_variants import MaskablePPOVariant, NonFiniteError, PPOVariant, RecurrentPPOVariant, load_agent
+from tests import test_masks_and_memory as forms
 from tests.helpers import (
     ACTION_SPACES,
     IMAGE,
@@ -32,9 +34,14 @@ pytestmark = [
 ]
 
 
+@pytest.fixture
+def float32_cudnn(monkeypatch):
+    """The tolerances are float32's."""
+    monkeypatch.setattr(th.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.mark.parametrize("case", WHOLE_RUNS)
-def test_a_whole_run_matches_sb3(case, monkeypatch):
-    monkeypatch.setattr(th.backends.cudnn, "allow_tf32", False)  # the tolerance is float32's
+def test_a_whole_run_matches_sb3(case, float32_cudnn):
     make_env, kwargs = WHOLE_RUNS[case]
     theirs = small_model(make_env(), algorithm=PPO, device="cuda", **kwargs).learn(192)
     assert_same_training_state(small_model(make_env(), device="cuda", **kwargs).learn(192), theirs)
@@ -112,3 +119,24 @@ def test_resuming_is_exact_and_the_file_opens_on_the_cpu(tmp_path):
     resumed = PPOVariant.load(tmp_path / "model", first.env, force_reset=False).learn(128, reset_num_timesteps=False)
     assert_identical(resumed, start().learn(256))
     assert load_agent(tmp_path / "model", "cpu").predict({"a": np.zeros(5)})[0].shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "kwargs"),
+    [
+        *((RecurrentPPO, RecurrentPPOVariant, case) for case in forms.RECURRENT_CASES.values()),
+        *((MaskablePPO, MaskablePPOVariant, {"action": action}) for action in forms.DISCRETE),
+    ],
+)
+def test_a_whole_run_matches_contrib(theirs, ours, kwargs, float32_cudnn):
+    expected = forms.build(theirs, device="cuda", **kwargs).learn(192)
+    assert_same_training_state(forms.build(ours, device="cuda", **kwargs).learn(192), expected)
+
+
+@pytest.mark.parametrize("action", forms.DISCRETE)
+@pytest.mark.parametrize("form", forms.FORMS)
+def test_masked_and_recurrent_kl_updates_match_the_cpus(form, action, monkeypatch):
+    # cuDNN's LSTM rounds otherwise than the CPU's. The test above holds it against contrib on the same device.
+    monkeypatch.setattr(th.backends.cudnn, "enabled", False)
+    kwargs = {"objective": "adaptive_kl", **forms.FAST}
+    forms.check_same_updates(*(forms.build(form, action, device=device, **kwargs) for device in ("cuda", "cpu")))

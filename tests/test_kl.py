@@ -31,8 +31,8 @@ def kl(engine, kind, old, new, old_log_std=(0.0,), new_log_std=(0.0,), groups=No
     startup.load_kernels()
     head = np.array([getattr(layout, kind.upper()), 0, *(groups or [old.shape[1]])])
     result = np.empty(len(old), np.float32)
-    passes.to_parameters(head, old)
-    passes.to_parameters(head, new)
+    passes.to_parameters(head, old, layout.NO_MASKS)
+    passes.to_parameters(head, new, layout.NO_MASKS)
     passes.kls(head, old, old_log_std, new, new_log_std, result)
     return result
 

@@ -36,6 +36,7 @@ def test_train_enjoy_continue_and_tune(tmp_path):
         "enjoy --no-render -n 300",
         "train --conf-file conf.yml -i logs/ppo_variant/CartPole-v1_2/CartPole-v1.zip",
         "train --conf-file conf.yml -optimize --n-trials 2 --n-evaluations 1 --no-optim-plots --seed 0",
+        "train --algo ppo_variant_lstm --env Acrobot-v1 -n 64 --hyperparams n_envs:1 n_steps:64",
     ]
     out = run_python(SCRIPT, *commands, cwd=tmp_path).stdout
     assert [
@@ -48,6 +49,7 @@ def test_train_enjoy_continue_and_tune(tmp_path):
         with zipfile.ZipFile(tmp_path / f"logs/ppo_variant/CartPole-v1_{run}/CartPole-v1.zip") as members:
             return json.loads(members.read("ppo_variant.json"))["objective"]
 
+    assert (tmp_path / "logs/ppo_variant_lstm/Acrobot-v1_1/Acrobot-v1.zip").exists()
     assert objective(1)["name"] == "clip"
     assert objective(2)["options"]["desired_kl"] == 0.02
     assert objective(3)["options"]["kl_coef"] < objective(2)["options"]["kl_coef"] < 1

@@ -1,9 +1,11 @@
 """One run: its folder, resuming it, and evaluating it."""
 
 import json
+import os
 import resource
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,6 +17,7 @@ import torch as th
 
 from sb3_ppo_variants import ConfigError, PPOVariant, RunInterrupted, evaluate, load_agent, load_config, train
 from sb3_ppo_variants.experiments.runs import evaluation
+from sb3_ppo_variants.experiments.runs.folder import new_run_dir
 from tests.helpers import ROOT, assert_identical, start_command, toy_config, wait_for, weights_of
 
 
@@ -208,6 +211,22 @@ def test_a_config_that_would_train_differently_is_refused(tmp_path):
         train(toy_config(), tmp_path)
     assert contents(tmp_path) == before
     assert train(toy_config(gamma=0.99), tmp_path / "run").model is None  # the default, spelt out
+
+
+def test_commands_started_together_get_a_folder_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with new_run_dir(toy_config()) as first, new_run_dir(toy_config()) as second:
+        assert (first.name, second.name) == ("clip_1", "clip_2")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_table_can_go_to_a_pipe(cli):
+    train(toy_config(), "run")
+    os.mkfifo("pipe")
+    with subprocess.Popen(["cat", "pipe"], stdout=subprocess.PIPE, text=True) as reader:
+        assert cli("eval", "run", "--csv", "pipe")[0] == 0
+        assert reader.stdout.read().startswith("seed,reward,length")
+    assert Path("pipe").is_fifo()
 
 
 def test_the_thread_count_holds_for_the_run_only():

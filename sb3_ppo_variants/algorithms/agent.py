@@ -21,7 +21,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_ppo_variants.algorithms import archive
 from sb3_ppo_variants.algorithms.arguments import choose_device
+from sb3_ppo_variants.algorithms.masking import MaskedPredictor
 from sb3_ppo_variants.algorithms.persistence import MISSING_STATISTICS, PersistentAlgorithm, lacks_statistics
+from sb3_ppo_variants.envs.masks import takes_masks
 from sb3_ppo_variants.envs.normalizer import normalizers_in
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
 
@@ -62,13 +64,14 @@ def load_agent(path: archive.Location, device: th.device | str = "auto", best: b
             "If that changes observations or actions, use PPOVariant.load with the env wrapped as in training.",
             stacklevel=2,
         )
-    return Agent(policy, preprocessing)
+    return Agent(policy, preprocessing, data.get("use_masking", True))
 
 
-class Agent:
+class Agent(MaskedPredictor):
     """Acts on observations as the environment gives them: it normalises, stacks and transposes as training did."""
 
-    def __init__(self, policy: BasePolicy, preprocessing: Preprocessing) -> None:
+    def __init__(self, policy: BasePolicy, preprocessing: Preprocessing, use_masking: bool = True) -> None:
+        self.use_masking = use_masking and takes_masks(type(policy))
         self.policy = policy
         self.preprocessing = preprocessing
         self.observation_space = preprocessing.raw_space
@@ -79,7 +82,7 @@ class Agent:
     def from_model(cls, model: BaseAlgorithm) -> "Agent":
         """From a live model, ours or SB3's. It shares the policy, and freezes a copy of the normaliser's statistics."""
         if isinstance(model, PersistentAlgorithm):
-            return cls(model.policy, model.get_preprocessing())
+            return cls(model.policy, model.get_preprocessing(), getattr(model, "use_masking", True))
         if model.env is None:
             raise ValueError("This model has no env to take its preprocessing from")
         return cls(model.policy, Preprocessing.of(model.env))
@@ -90,16 +93,19 @@ class Agent:
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: Any = None,
         deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As SB3's ``predict``, for one raw observation or a batch of them.
 
         :param episode_start: True, for each env, where the observation is an episode's first. It clears the frame stack
+        :param action_masks: One for each observation. A policy that trained with masks needs them
         """
+        starts = None if episode_start is None else np.atleast_1d(episode_start)
         if not self.preprocessing.stages:
-            return self.policy.predict(observation, state, episode_start, deterministic)
+            return super().predict(observation, state, starts, deterministic, action_masks)
         batch, n_envs = _as_batch(observation, self.observation_space)
-        actions, state = self.policy.predict(
-            self._preprocess(batch, n_envs or 1, episode_start), state, episode_start, deterministic
+        actions, state = super().predict(
+            self._preprocess(batch, n_envs or 1, episode_start), state, starts, deterministic, action_masks
         )
         return (actions if n_envs else actions.squeeze(axis=0)), state
 

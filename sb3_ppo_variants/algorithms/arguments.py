@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_ppo_variants.checks import (
@@ -21,7 +20,10 @@ from sb3_ppo_variants.checks import (
     check_integer,
     check_number,
 )
+from sb3_ppo_variants.engines.fused.support import stock_policy_classes
 from sb3_ppo_variants.engines.selection import ENGINES
+from sb3_ppo_variants.engines.stock import optional_classes
+from sb3_ppo_variants.envs.masks import takes_masks
 from sb3_ppo_variants.objectives.formulas import VALUE_CLIP_MODES
 from sb3_ppo_variants.schedules import check_schedule
 
@@ -49,7 +51,7 @@ _INTEGERS = {
     "seed": (0, 2**32 - 1),
 }
 _CHOICES: dict[str, Collection[str]] = {"vf_clip_mode": VALUE_CLIP_MODES, "engine": ENGINES}
-_OPTIONAL = ("clip_range_vf", "target_kl", "seed")
+_OPTIONAL = ("batch_size", "clip_range_vf", "target_kl", "seed")
 _FLAGS = ("normalize_advantage", "use_sde")
 CHECKED = (*SCHEDULED, *_NUMBERS, *_INTEGERS, *_CHOICES, *_FLAGS)
 
@@ -84,14 +86,25 @@ def check_hyperparameters(model: Any) -> None:
         warnings.warn(f"vf_clip_mode={model.vf_clip_mode!r} has no effect without clip_range_vf", stacklevel=4)
     if model.env is not None:
         _check_action_space(model.action_space)
-        check_batch_sizes(model.n_steps, model.n_envs, model.batch_size, model.normalize_advantage)
-        _warn_of_truncated_batch(model.n_steps * model.n_envs, model.batch_size)
+        rollout_size = model.n_steps * model.n_envs
+        check_batch_sizes(model.n_steps, model.n_envs, model.batch_size or rollout_size, model.normalize_advantage)
+        _warn_of_truncated_batch(rollout_size, model.batch_size or rollout_size)
+
+
+def check_policy_kind(policy_class: type, kind: str) -> None:
+    recurrent = issubclass(
+        policy_class, optional_classes("sb3_contrib.common.recurrent.policies", "RecurrentActorCriticPolicy")
+    )
+    actual = " ".join(["maskable"] * takes_masks(policy_class) + ["recurrent"] * recurrent) or "plain"
+    if actual != kind:
+        algorithm = f"{actual.removeprefix('plain').title().replace(' ', '')}PPOVariant"
+        raise ValueError(f"{policy_class.__name__} is a {actual} policy, not a {kind} one: use {algorithm} with it")
 
 
 def choose_device(device: th.device | str, policy: Any, policy_kwargs: Any, engine: str) -> th.device | str:
     """``"auto"`` means the CPU for a stock MLP, which is faster there than on a GPU."""
     extractor = (policy_kwargs or {}).get("features_extractor_class", FlattenExtractor)
-    stock_mlp = policy in ("MlpPolicy", ActorCriticPolicy) and extractor is FlattenExtractor
+    stock_mlp = policy in ("MlpPolicy", *stock_policy_classes()) and extractor is FlattenExtractor
     return "cpu" if device == "auto" and stock_mlp and engine != "torch" else device
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -25,7 +26,17 @@ Model = TypeVar("Model", bound="PersistentAlgorithm")
 
 #: Attributes that go into our member as they are, by the key that they have there.
 _ATTRIBUTES = {"engine": "engine", "vf_clip_mode": "vf_clip_mode", "total_budget": "_total_budget"}
-_NOT_SAVED_BY_SB3 = ("_objective", "_engines", "_streams", "_preprocessing", "_requested_device", "_warned_of_clipping")
+_NOT_SAVED_BY_SB3 = (
+    "_objective",
+    "_engines",
+    "_streams",
+    "_preprocessing",
+    "_requested_device",
+    "_warned_of_clipping",
+    "_last_lstm_states",
+    "_saved_lstm_states",
+    "_mask_source",
+)
 
 MISSING_STATISTICS = (
     "This model trained with VecNormalize, but its file, written by Stable-Baselines3, lacks the statistics. "
@@ -40,6 +51,8 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
     _objective: Objective
     _streams: RandomStreams
     _preprocessing: Preprocessing | None  # as loaded; while there is an env, the env's own counts
+    _last_lstm_states: Any = None
+    _saved_lstm_states: np.ndarray | None = None  # as loaded: actor and critic, hidden and cell
 
     def save(
         self, path: archive.Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
@@ -61,6 +74,8 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         state["ent_coef"] = self.ent_coef
         state["preprocessing"] = self.get_preprocessing().state_dict()
         state["random_streams"] = self._streams.state_dict(self.device)
+        if self._last_lstm_states is not None:
+            state["lstm_states"] = th.stack([th.stack(pair) for pair in self._last_lstm_states]).cpu().numpy()
         archive.add_state(content, state)
         archive.write(path, content)
 
@@ -98,6 +113,7 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
             if key in replaced or key in state:
                 overrides[attribute] = replaced[key] if key in replaced else state[key]
         overrides["_objective"] = _unpack(state.get("objective"), replaced)
+        overrides["_saved_lstm_states"] = state.get("lstm_states")
         overrides["_requested_device"] = device
         preprocessing = Preprocessing.from_state(state.get("preprocessing"))
         overrides["_preprocessing"] = preprocessing

@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import FloatSchedule, get_device
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ppo_variants.algorithms.arguments import SCHEDULED, check_hyperparameters, choose_device
+from sb3_ppo_variants.algorithms.arguments import SCHEDULED, check_hyperparameters, check_policy_kind, choose_device
 from sb3_ppo_variants.algorithms.logs import record_update
 from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
 from sb3_ppo_variants.checks import NON_NEGATIVE, POSITIVE, Range, check_choice, check_number
@@ -44,6 +44,7 @@ class PPOVariant(PersistentAlgorithm):
     Every argument of SB3's ``PPO`` keeps its name, position, default and meaning. These are new or extended:
 
     :param ent_coef: The entropy coefficient: a number, or a function of the progress remaining (from 1 to 0)
+    :param batch_size: None means the whole rollout
     :param clip_range: The ``clip`` objective's epsilon. Under the others it only defines ``train/clip_fraction``
     :param device: As in SB3, except that ``"auto"`` means the CPU for a stock ``MlpPolicy``
     :param objective: ``"clip"``, ``"fixed_kl"``, ``"adaptive_kl"``, ``"unclipped"``, or an ``Objective`` (copied)
@@ -54,6 +55,8 @@ class PPOVariant(PersistentAlgorithm):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict(PPO.policy_aliases)
+    use_masking = False
+    _policy_kind: ClassVar[str] = "plain"
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class PPOVariant(PersistentAlgorithm):
         env: GymEnv | str,
         learning_rate: float | Schedule = 3e-4,
         n_steps: int = 2048,
-        batch_size: int = 64,
+        batch_size: int | None = 64,
         n_epochs: int = 10,
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
@@ -194,7 +197,8 @@ class PPOVariant(PersistentAlgorithm):
         self._update_learning_rate(self.policy.optimizer)
         loss = self._current_loss()
         more_logs = self._objective.logs() | ({"ent_coef": loss.ent_coef} if callable(self.ent_coef) else {})
-        settings = UpdateSettings(loss, self.n_epochs, self.batch_size, self.max_grad_norm, self.target_kl)
+        batch_size = self.batch_size or self.n_steps * self.n_envs
+        settings = UpdateSettings(loss, self.n_epochs, batch_size, self.max_grad_norm, self.target_kl)
 
         report = run_update(
             self._current_engine(self.rollout_buffer), self.rollout_buffer, settings, self.num_timesteps
@@ -216,13 +220,17 @@ class PPOVariant(PersistentAlgorithm):
         self.device = get_device(
             choose_device(self._requested_device, self.policy_class, self.policy_kwargs, self.engine)
         )
-        super()._setup_model()
+        check_policy_kind(self.policy_class, self._policy_kind)
+        self._build_policy_and_buffer()
         if self.seed is not None:
             self._streams.capture(self.device)  # past the draws that initialised the weights
         self.clip_range = FloatSchedule(self.clip_range)
         if self.clip_range_vf is not None:
             self.clip_range_vf = FloatSchedule(self.clip_range_vf)
         self._choose_engine(self.rollout_buffer)
+
+    def _build_policy_and_buffer(self) -> None:
+        super()._setup_model()
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         assert self.env is not None

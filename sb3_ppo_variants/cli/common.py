@@ -50,7 +50,9 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
     """Flags that choose one config."""
     parser.add_argument("--env", metavar="ID", help="the env, and the config entry")
     parser.add_argument("-conf", "--conf-file", metavar="FILE", help="a zoo-style YAML file (default: the shipped one)")
-    parser.add_argument("--algo", help="ppo_variant (default), or a baseline: ppo, a2c, dqn or trpo")
+    parser.add_argument(
+        "--algo", help="ppo_variant (default), also with _mask, _lstm or _mask_lstm; or ppo, a2c, dqn, trpo"
+    )
     parser.add_argument("--objective", help="clip, fixed_kl, adaptive_kl or unclipped")
     add_pairs(parser, "--env-kwargs", help="arguments for the env, in place of the entry's")
     add_override_flags(parser)

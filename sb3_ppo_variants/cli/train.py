@@ -3,7 +3,7 @@
 import argparse
 import signal
 import sys
-from itertools import count
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +44,16 @@ def run(args: argparse.Namespace) -> int:
         print(config.to_yaml(), end="")
         return 0
 
+    from sb3_ppo_variants.experiments.runs.folder import new_run_dir
+
+    with nullcontext(args.run_dir) if args.run_dir else new_run_dir(config) as run_dir:
+        return _train(config, run_dir, args)
+
+
+def _train(config: Any, run_dir: Path, args: argparse.Namespace) -> int:
     from sb3_ppo_variants.experiments.runs.layout import folder_name
     from sb3_ppo_variants.experiments.runs.training import train
 
-    stem = Path("runs", folder_name(config.env_id), folder_name(config.label))
-    run_dir = args.run_dir or next(path for n in count(1) if not (path := Path(f"{stem}_{n}")).exists())
     events = None if args.tensorboard_log is None else run_dir / "tensorboard"
     if args.tensorboard_log:
         events = Path(args.tensorboard_log, folder_name(config.env_id), run_dir.resolve().name)

@@ -5,11 +5,33 @@ from collections.abc import Iterator
 import numpy as np
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
-from sb3_ppo_variants.engines.stock import customisation
+from sb3_ppo_variants.engines.stock import customisation, optional_classes
+
+LSTM_FIELDS = ("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf")
+
+
+def flat_classes() -> tuple[type, ...]:
+    """The stock buffers that ``add`` can fill: feed-forward, with one array of observations."""
+    return RolloutBuffer, *optional_classes("sb3_contrib.common.maskable.buffers", "MaskableRolloutBuffer")
 
 
 def is_stock(buffer: RolloutBuffer) -> bool:
-    return customisation(buffer, (RolloutBuffer, DictRolloutBuffer)) is None
+    classes = (
+        *flat_classes(),
+        DictRolloutBuffer,
+        *optional_classes("sb3_contrib.common.maskable.buffers", "MaskableDictRolloutBuffer"),
+        *optional_classes(
+            "sb3_contrib.common.recurrent.buffers", "RecurrentRolloutBuffer", "RecurrentDictRolloutBuffer"
+        ),
+        *optional_classes(
+            "sb3_ppo_variants.policies.buffers", "MaskableRecurrentRolloutBuffer", "MaskableRecurrentDictRolloutBuffer"
+        ),
+    )
+    return customisation(buffer, classes) is None
+
+
+def is_recurrent(buffer: RolloutBuffer) -> bool:
+    return hasattr(buffer, LSTM_FIELDS[0])
 
 
 def add(
@@ -20,6 +42,7 @@ def add(
     episode_starts: np.ndarray,
     values: np.ndarray,
     log_probs: np.ndarray,
+    action_masks: np.ndarray | None = None,
 ) -> None:
     """``RolloutBuffer.add`` for arrays, without its six spare copies."""
     step = buffer.pos
@@ -29,6 +52,8 @@ def add(
     buffer.episode_starts[step] = episode_starts
     buffer.values[step] = values.ravel()
     buffer.log_probs[step] = log_probs
+    if action_masks is not None:
+        buffer.action_masks[step] = action_masks  # type: ignore[attr-defined]
     buffer.pos = step + 1
     buffer.full = step + 1 == buffer.buffer_size
 
@@ -40,8 +65,13 @@ def flatten(buffer: RolloutBuffer) -> int:
             f"The rollout buffer holds {buffer.pos} of {buffer.buffer_size} steps: collect a rollout first"
         )
     if not buffer.generator_ready:
-        for name in ("observations", "actions", "values", "log_probs", "advantages", "returns"):
+        names = ["observations", "actions", "values", "log_probs", "advantages", "returns"]
+        names += ["action_masks"] if hasattr(buffer, "action_masks") else []
+        names += ["episode_starts", *LSTM_FIELDS] if is_recurrent(buffer) else []
+        for name in names:
             field = getattr(buffer, name)
+            if name in LSTM_FIELDS:
+                field = field.swapaxes(1, 2)  # envs before layers
             if isinstance(field, dict):
                 field.update({key: buffer.swap_and_flatten(array) for key, array in field.items()})
             else:
@@ -61,6 +91,13 @@ def in_batches(rows: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
     return (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
 
 
-def shuffled_batches(n_rows: int, batch_size: int) -> Iterator[np.ndarray]:
+def shuffled_batches(buffer: RolloutBuffer, batch_size: int) -> Iterator[np.ndarray]:
     """The minibatches that the buffer's ``get`` would give from the same random state."""
-    return in_batches(np.random.permutation(n_rows).astype(np.int64, copy=False), batch_size)
+    n_rows = buffer.buffer_size * buffer.n_envs
+    # A recurrent buffer keeps the order of time, and only starts at a random row.
+    rows = (
+        np.roll(np.arange(n_rows), -np.random.randint(n_rows))
+        if is_recurrent(buffer)
+        else np.random.permutation(n_rows)
+    )
+    return in_batches(rows.astype(np.int64, copy=False), batch_size)

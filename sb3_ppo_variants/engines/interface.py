@@ -29,20 +29,23 @@ class MinibatchStats(NamedTuple):
 class Collector(Protocol):
     """Serves one rollout."""
 
-    #: Adds one step to the buffer: observations, actions, rewards, episode starts, values and log-probabilities.
+    #: Adds one step to the buffer: observations, actions, rewards, episode starts, values and log-probabilities,
+    #: and by keyword the ``action_masks`` and ``lstm_states`` that ``act`` was given.
     store: Callable[..., None]
 
-    def act(self, observations: Observations) -> tuple[np.ndarray, Outputs, Outputs]:
-        """Sample actions. Also gives values, ``(n_envs, 1)``, and log-probabilities, ``(n_envs,)``.
+    def act(
+        self, observations: Observations, episode_starts: np.ndarray, action_masks: Any = None, lstm_states: Any = None
+    ) -> tuple[np.ndarray, Outputs, Outputs, Any]:
+        """Sample actions. Also gives values, ``(n_envs, 1)``, log-probabilities, ``(n_envs,)``, and the next states.
 
         :raises FloatingPointError: If the action distribution is too broken to sample from
         """
 
-    def values(self, observations: Observations) -> th.Tensor:
+    def values(self, observations: Observations, episode_starts: np.ndarray, lstm_states: Any) -> th.Tensor:
         """The critic's values for one observation an env, ``(n_envs, 1)``."""
 
-    def terminal_value(self, observation: Observations) -> float:
-        """The critic's value for one unbatched observation."""
+    def terminal_value(self, observation: Observations, env: int, lstm_states: Any) -> float:
+        """The critic's value for one env's unbatched observation."""
 
     def follow_edits(self) -> None:
         """Take up any change that a callback has made to the weights."""

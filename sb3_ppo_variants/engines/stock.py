@@ -1,5 +1,6 @@
 """Tells library objects that behave as shipped from ones that a user has subclassed or patched."""
 
+import sys
 from collections.abc import Collection
 from types import FunctionType
 from typing import Any
@@ -15,14 +16,22 @@ def customisation(instance: Any, classes: Collection[type]) -> str | None:
         return f"is a {cls.__module__}.{cls.__qualname__}"
     for name in vars(instance).keys() & _methods(cls):
         return f"has its own {name}()"
-    library = cls.__module__.partition(".")[0]
     for name in _METHODS_THAT_COMPUTE & _methods(cls):
-        method = getattr(cls, name)
-        # functools.wraps copies a function's name and module, but not its globals.
-        home = method.__globals__.get("__name__", "") if isinstance(method, FunctionType) else ""
-        if not home.startswith((library, "torch.")):
+        if not is_library_method(instance, name):
             return f"has a patched {cls.__name__}.{name}()"
     return None
+
+
+def is_library_method(instance: Any, name: str) -> bool:
+    method = getattr(type(instance), name, None)
+    # functools.wraps copies a function's name and module, but not its globals.
+    home = method.__globals__.get("__name__", "") if isinstance(method, FunctionType) else ""
+    return home.startswith(_LIBRARIES) and name not in vars(instance)
+
+
+def optional_classes(module: str, *names: str) -> tuple[type, ...]:
+    """Classes that need sb3-contrib. While their module has not been imported, nothing can be one of them."""
+    return tuple(getattr(sys.modules[module], name) for name in names) if module in sys.modules else ()
 
 
 def adam_customisation(optimizer: th.optim.Optimizer) -> str | None:
@@ -41,11 +50,12 @@ def adam_customisation(optimizer: th.optim.Optimizer) -> str | None:
     return None if group["eps"] > 0 else "has eps=0"
 
 
+_LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "torch.", "sb3_ppo_variants.policies.")
 _METHODS_THAT_COMPUTE = frozenset(
     {
         *("forward", "forward_actor", "forward_critic", "extract_features", "_get_action_dist_from_latent"),
         *("evaluate_actions", "predict_values", "get_distribution"),
-        *("proba_distribution", "get_actions", "sample", "log_prob", "entropy"),
+        *("proba_distribution", "get_actions", "sample", "log_prob", "entropy", "apply_masking"),
         *("add", "get", "_get_samples", "to_torch", "compute_returns_and_advantage"),
         *("step", "_on_step"),
     }

@@ -7,12 +7,13 @@ from typing import Any
 from sb3_ppo_variants.experiments.config import values
 from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS
 
-_OURS = {name: algorithm for name, algorithm in ALGORITHMS.items() if algorithm.is_ours}
+# Each with the Zoo's algorithm whose configs and search space it takes. The Zoo's evaluation passes no masks.
+_OURS = {"ppo_variant": "ppo", "ppo_variant_lstm": "ppo_lstm"}
 
 
 @cache
 def register_with_rl_zoo() -> None:
-    """Call this before the Zoo's ``train()`` or ``enjoy()``. They then take ``--algo ppo_variant``.
+    """After this, the Zoo's ``train()`` and ``enjoy()`` take ``--algo ppo_variant`` or ``ppo_variant_lstm``.
 
     Without ``--conf-file`` it gets the Zoo's entries for PPO, and it is tuned over the Zoo's search space for PPO.
     """
@@ -20,10 +21,10 @@ def register_with_rl_zoo() -> None:
     from rl_zoo3 import hyperparams_opt
     from rl_zoo3.exp_manager import ExperimentManager
 
-    for name, algorithm in _OURS.items():
-        rl_zoo3.ALGOS[name] = algorithm.cls
+    for name, twin in _OURS.items():
+        rl_zoo3.ALGOS[name] = ALGORITHMS[name].cls
         for table in (hyperparams_opt.HYPERPARAMS_SAMPLER, hyperparams_opt.HYPERPARAMS_CONVERTER):
-            table[name] = table[algorithm.family]
+            table[name] = table[twin]
 
     read_hyperparameters = ExperimentManager.read_hyperparameters
 
@@ -32,7 +33,7 @@ def register_with_rl_zoo() -> None:
             return read_hyperparameters(manager)
         config = Path(manager.config)
         if config.parts[-2:] == ("hyperparams", f"{manager.algo}.yml") and not config.exists():
-            manager.config = str(config.with_stem(_OURS[manager.algo].family))
+            manager.config = str(config.with_stem(_OURS[manager.algo]))
         hyperparameters, as_written = read_hyperparameters(manager)
         # The Zoo knows neither of these, and would pass their text on as it is.
         if "ent_coef" in hyperparameters:

@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ppo_variants.engines.interface import Collector, Engine, Outputs
+from sb3_ppo_variants.envs.masks import MaskChecker, require_masks
 from sb3_ppo_variants.errors import NonFiniteError
 from sb3_ppo_variants.training.callbacks import is_watching
 from sb3_ppo_variants.training.finite import check_batch, check_step
@@ -25,9 +26,11 @@ class RolloutModel(Protocol):
     gamma: float
     use_sde: bool
     sde_sample_freq: int
+    use_masking: bool
     num_timesteps: int
     _last_obs: Any
     _last_episode_starts: Any
+    _last_lstm_states: Any  # None without an LSTM
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None: ...
 
@@ -38,6 +41,8 @@ def collect_rollout(
     model: RolloutModel, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer, n_rollout_steps: int
 ) -> bool:
     """Fill the buffer. False means that a callback asked to stop."""
+    if model.use_masking:
+        require_masks(env)
     model.policy.set_training_mode(False)
     buffer.reset()
     _keep_fractions(buffer, model._last_obs)
@@ -50,14 +55,22 @@ def collect_rollout(
     shown["n_rollout_steps"] = n_rollout_steps
     n_envs, to_env_actions = env.num_envs, _action_converter(model)
     discrete = isinstance(model.action_space, spaces.Discrete)
+    mask_checker = MaskChecker(model.action_space) if model.use_masking else None
+    carried: dict[str, Any] = {}  # what the policy takes beside the observation, and the buffer keeps
+    if hasattr(buffer, "action_masks"):
+        shown.update(use_masking=model.use_masking, action_masks=None)
 
     with model._current_engine(buffer).collecting(buffer, watched) as collector:
         for n_steps in range(n_rollout_steps):
             if model.use_sde and model.sde_sample_freq > 0 and n_steps % model.sde_sample_freq == 0:
                 model.policy.reset_noise(n_envs)
             obs, episode_starts = model._last_obs, model._last_episode_starts
+            if mask_checker:
+                carried["action_masks"] = shown["action_masks"] = mask_checker.read(env)
+            if model._last_lstm_states is not None:
+                carried["lstm_states"] = model._last_lstm_states
             try:
-                actions, values, log_probs = collector.act(obs)
+                actions, values, log_probs, states = collector.act(obs, episode_starts, **carried)
             except FloatingPointError as error:
                 detail = "no action can be drawn; the weights or the observations are too large"
                 raise NonFiniteError("policy output", model.num_timesteps, detail) from error
@@ -81,6 +94,9 @@ def collect_rollout(
                     dones=dones,
                     infos=infos,
                 )
+                if states is not None:
+                    starts = th.tensor(episode_starts, dtype=th.float32, device=model.device)
+                    shown.update(lstm_states=states, episode_starts=starts)
                 callback.update_locals(shown)
             # A watching callback may repair a step in place. The others should not evaluate or save a bad one.
             if not watched:
@@ -92,18 +108,18 @@ def collect_rollout(
                 shown.update(idx=n_envs - 1, done=dones[-1])
             if not go_on:
                 # The env has moved on, so a later `learn` must start from here.
-                model._last_obs, model._last_episode_starts = new_obs, dones
+                model._last_obs, model._last_episode_starts, model._last_lstm_states = new_obs, dones, states
                 return False
 
             model._update_info_buffer(infos, dones)
             for index in dones.nonzero()[0].tolist():
-                _bootstrap_timeout(model, collector, infos[index], rewards, index, shown if watched else None)
+                _bootstrap_timeout(model, collector, infos[index], rewards, index, states, shown if watched else None)
             if discrete:
                 actions = actions.reshape(-1, 1)
-            collector.store(obs, actions, rewards, episode_starts, values, log_probs)
-            model._last_obs, model._last_episode_starts = new_obs, dones
+            collector.store(obs, actions, rewards, episode_starts, values, log_probs, **carried)
+            model._last_obs, model._last_episode_starts, model._last_lstm_states = new_obs, dones, states
 
-        last_values = collector.values(model._last_obs)
+        last_values = collector.values(model._last_obs, dones, states)
         collector.compute_advantages(last_values, dones)
 
     shown.update(n_steps=n_rollout_steps, actions=actions, values=last_values)
@@ -118,6 +134,7 @@ def _bootstrap_timeout(
     info: dict[str, Any],
     rewards: np.ndarray,
     index: int,
+    lstm_states: Any,
     shown: dict[str, Any] | None,
 ) -> None:
     """An episode cut short by a time limit would have gone on: add the value of its final state to the reward."""
@@ -128,7 +145,7 @@ def _bootstrap_timeout(
         {key: np.asarray(x)[None] for key, x in final.items()} if isinstance(final, dict) else np.asarray(final)[None]
     )
     check_batch("observation", batch, model.num_timesteps, first_env=index)
-    value = collector.terminal_value(final)
+    value = collector.terminal_value(final, index, lstm_states)
     rewards[index] += model.gamma * value
     if shown is not None:
         terminal_obs = model.policy.obs_to_tensor(final)[0]

@@ -3,8 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch as th
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import distributions as td
 from torch.nn.functional import logsigmoid
 
@@ -84,28 +82,9 @@ def describe(distribution: Any) -> ActionDistribution:
     return Discrete(log_probs.clamp(min=_LOWEST_LOG_PROB))
 
 
-def evaluate_with_distribution(
-    policy: ActorCriticPolicy, observations: PyTorchObs, actions: th.Tensor
-) -> tuple[tuple[th.Tensor, th.Tensor, th.Tensor | None], ActionDistribution]:
-    """``policy.evaluate_actions``, and the very distribution that it used."""
-    holder = getattr(policy, "action_dist", None)
-    before = getattr(holder, "distribution", None)
-    evaluation = policy.evaluate_actions(observations, actions)
-    used = getattr(holder, "distribution", None)
-    if used is before:
-        # A custom policy that builds its distributions elsewhere needs a second pass.
-        owners = [_owner(policy, method) for method in ("evaluate_actions", "get_distribution")]
-        if owners[0] is not ActorCriticPolicy and owners[1] is ActorCriticPolicy:
-            raise ValueError(
-                f"This objective needs the exact KL, but {type(policy).__name__}.evaluate_actions does not use "
-                "self.action_dist. Override get_distribution to return the distribution that it does use."
-            )
-        used = getattr(policy.get_distribution(observations), "distribution", None)
-    return evaluation, describe(used)
-
-
-def _owner(policy: ActorCriticPolicy, method: str) -> type | None:
-    return next((cls for cls in type(policy).__mro__ if method in vars(cls)), None)
+def inner_distribution(holder: Any) -> Any:
+    """sb3-contrib's maskable distributions over several dimensions use another name for it."""
+    return getattr(holder, "distribution", None) or getattr(holder, "distributions", None)
 
 
 def _rows(tensor: th.Tensor) -> th.Tensor:

@@ -6,7 +6,7 @@ import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ppo_variants.engines.eager.distributions import evaluate_with_distribution
+from sb3_ppo_variants.engines.eager.evaluation import evaluate, evaluate_with_distribution
 from sb3_ppo_variants.engines.eager.minibatches import Minibatch, Minibatches
 from sb3_ppo_variants.engines.eager.optimizer import Stepper
 from sb3_ppo_variants.engines.eager.reference import ReferencePolicy, acting_mode, current_distribution
@@ -80,10 +80,8 @@ class TorchLearner:
     def _evaluate(self, minibatch: Minibatch) -> tuple[th.Tensor, th.Tensor, th.Tensor | None, th.Tensor | None]:
         """Values, log-probabilities, entropies and KLs, one of each a sample."""
         if self._reference is None:
-            values, log_prob, entropy = self._policy.evaluate_actions(minibatch.observations, minibatch.actions)
+            values, log_prob, entropy = evaluate(self._policy, minibatch)
             return values.flatten(), log_prob, entropy, None
         old = self._reference.distribution(minibatch)
-        (values, log_prob, entropy), new = evaluate_with_distribution(
-            self._policy, minibatch.observations, minibatch.actions
-        )
+        (values, log_prob, entropy), new = evaluate_with_distribution(self._policy, minibatch)
         return values.flatten(), log_prob, entropy, old.kl_to(new)

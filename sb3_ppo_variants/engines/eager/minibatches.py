@@ -1,4 +1,4 @@
-"""A rollout as minibatches of tensors: by row for SB3's own buffers, and through ``get`` for any other."""
+"""A rollout as minibatches of tensors: by row for stock buffers, and through ``get`` for any other."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,34 +10,38 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_ppo_variants.engines import buffers
+from sb3_ppo_variants.engines.eager.sequences import Sequences, padding_for
 
 
 class Minibatch(NamedTuple):
+    """One row a sample, with no padding."""
+
     observations: PyTorchObs
     actions: th.Tensor
     old_values: th.Tensor
     old_log_prob: th.Tensor
     advantages: th.Tensor
     returns: th.Tensor
+    action_masks: th.Tensor | None
+    sequences: Sequences | None
     rows: th.Tensor | None  # in the flattened buffer, where known
 
 
 class Minibatches:
     def __init__(self, buffer: RolloutBuffer, device: th.device, batch_size: int) -> None:
-        self._batch_size = batch_size
-        self._buffer = buffer
+        self._buffer: Any = buffer
         self._device = device
-        self._discrete = isinstance(buffer.action_space, spaces.Discrete)
+        self._batch_size = batch_size
         #: Whether minibatches know their rows.
         self.indexed = buffers.is_stock(buffer)
         if self.indexed:
             self._n_rows = buffers.flatten(buffer)
-            self._columns = self._to_device(buffers.per_sample_columns(buffer))
-            self._actions = self._as_actions(self._to_device(buffer.actions.astype(np.float32, copy=False)))
+            self._columns = to_device(buffers.per_sample_columns(buffer), device)
+            self._actions = self._as_actions(to_device(buffer.actions.astype(np.float32, copy=False), device))
 
     def shuffled(self) -> Iterator[Minibatch]:
         if self.indexed:
-            return map(self._take, buffers.shuffled_batches(self._n_rows, self._batch_size))
+            return map(self._take, buffers.shuffled_batches(self._buffer, self._batch_size))
         return map(self._from_samples, self._buffer.get(self._batch_size))
 
     def in_order(self) -> Iterator[Minibatch]:
@@ -47,25 +51,62 @@ class Minibatches:
         return self.shuffled()
 
     def _take(self, rows: np.ndarray) -> Minibatch:
-        stored = self._buffer.observations
-        taken = {key: array[rows] for key, array in stored.items()} if isinstance(stored, dict) else stored[rows]
-        observations = self._to_device(taken)
-        index = self._to_device(rows)
+        buffer, index = self._buffer, to_device(rows, self._device)
         old_values, old_log_prob, advantages, returns = self._columns.index_select(1, index).unbind()
-        actions = self._actions.index_select(0, index)
-        return Minibatch(observations, actions, old_values, old_log_prob, advantages, returns, index)
-
-    def _from_samples(self, data: Any) -> Minibatch:
-        actions = self._as_actions(data.actions)
         return Minibatch(
-            data.observations, actions, data.old_values, data.old_log_prob, data.advantages, data.returns, None
+            to_device(take_rows(buffer.observations, rows), self._device),
+            self._actions.index_select(0, index),
+            old_values,
+            old_log_prob,
+            advantages,
+            returns,
+            to_device(buffer.action_masks[rows], self._device) if hasattr(buffer, "action_masks") else None,
+            self._cut(rows) if buffers.is_recurrent(buffer) else None,
+            index,
         )
 
-    def _as_actions(self, stored: th.Tensor) -> th.Tensor:
-        return stored.long().flatten() if self._discrete else stored
+    def _cut(self, rows: np.ndarray) -> Sequences:
+        """A sequence begins with the minibatch, with an episode, and with each env's first step."""
+        from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
-    def _to_device(self, arrays: Any) -> Any:
-        return to_device(arrays, self._device)
+        buffer = self._buffer
+        episode_starts = buffer.episode_starts[rows, 0]
+        begins = (episode_starts != 0) | (rows % buffer.buffer_size == 0)
+        begins[0] = True
+        firsts = np.flatnonzero(begins)
+        h_pi, c_pi, h_vf, c_vf = (
+            to_device(getattr(buffer, name)[rows[firsts]].swapaxes(0, 1), self._device) for name in buffers.LSTM_FIELDS
+        )
+        states, starts = RNNStates((h_pi, c_pi), (h_vf, c_vf)), to_device(episode_starts[firsts], self._device)
+        return self._sequences(states, starts, np.diff(firsts, append=len(rows)))
+
+    def _sequences(self, states: Any, episode_starts: th.Tensor, lengths: np.ndarray) -> Sequences:
+        goes_on = (1 - episode_starts)[:, None]
+        cleared = states._make(tuple((goes_on * part).contiguous() for part in state) for state in states)
+        return Sequences(cleared, *(to_device(index, self._device) for index in padding_for(lengths)))
+
+    def _from_samples(self, data: Any) -> Minibatch:
+        fields = {name: getattr(data, name) for name in Minibatch._fields[:6]}
+        masks = getattr(data, "action_masks", None) if hasattr(self._buffer, "action_masks") else None
+        sequences = None
+        if buffers.is_recurrent(self._buffer):
+            real, n_sequences = data.mask > 1e-8, data.lstm_states.pi[0].shape[1]
+            fields, masks = take_rows(fields, real), None if masks is None else masks[real]
+            lengths = real.reshape(n_sequences, -1).sum(1).cpu().numpy()
+            sequences = self._sequences(data.lstm_states, data.episode_starts.reshape(n_sequences, -1)[:, 0], lengths)
+        fields["actions"] = self._as_actions(fields["actions"])
+        return Minibatch(**fields, action_masks=masks, sequences=sequences, rows=None)
+
+    def _as_actions(self, stored: th.Tensor) -> th.Tensor:
+        if isinstance(self._buffer.action_space, spaces.Discrete):
+            return stored.long().flatten()
+        # sb3-contrib's buffers leave MultiBinary actions as int8, which a Bernoulli cannot take.
+        return stored if stored.is_floating_point() else stored.float()
+
+
+def take_rows(arrays: Any, rows: Any) -> Any:
+    """Index an array or a tensor, or each in a dict of them."""
+    return {key: take_rows(array, rows) for key, array in arrays.items()} if isinstance(arrays, dict) else arrays[rows]
 
 
 def to_device(arrays: Any, device: th.device) -> Any:

@@ -7,7 +7,8 @@ from itertools import chain
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ppo_variants.engines.eager.distributions import ActionDistribution, Other, evaluate_with_distribution
+from sb3_ppo_variants.engines.eager.distributions import ActionDistribution, Other
+from sb3_ppo_variants.engines.eager.evaluation import evaluate_with_distribution
 from sb3_ppo_variants.engines.eager.minibatches import Minibatch, Minibatches
 
 
@@ -47,7 +48,7 @@ class ReferencePolicy:
 
 
 def current_distribution(policy: ActorCriticPolicy, minibatch: Minibatch) -> ActionDistribution:
-    return evaluate_with_distribution(policy, minibatch.observations, minibatch.actions)[1]
+    return evaluate_with_distribution(policy, minibatch)[1]
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from types import MethodType
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -30,19 +31,24 @@ class FusedCollector:
         outputs = (np.empty(shape, np.float32) for shape in (noise.shape, (*steps, 1), steps))
         self._rows = zip(noise, *outputs, strict=True)
 
-    def act(self, observations: Observations) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def act(
+        self, observations: Observations, episode_starts: np.ndarray, action_masks: Any = None, lstm_states: Any = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, None]:
         mlp = self._mlp
         noise, actions, values, log_probs = next(self._rows)
-        if not passes.act(*mlp.arrays, mlp.encode(observations, self._n_envs), noise, actions, values, log_probs):
+        masks = at.NO_MASKS if action_masks is None else _floats(action_masks, (self._n_envs, sum(mlp.group_sizes)))
+        if not passes.act(
+            *mlp.arrays, mlp.encode(observations, self._n_envs), masks, noise, actions, values, log_probs
+        ):
             raise FloatingPointError
         if self._integer_actions:
             actions = actions.astype(np.int64)
-        return actions.reshape(self._action_shape), values, log_probs
+        return actions.reshape(self._action_shape), values, log_probs, None
 
-    def values(self, observations: Observations) -> th.Tensor:
+    def values(self, observations: Observations, episode_starts: np.ndarray, lstm_states: Any) -> th.Tensor:
         return th.from_numpy(self._mlp.values(self._mlp.encode(observations, self._n_envs)))
 
-    def terminal_value(self, observation: Observations) -> float:
+    def terminal_value(self, observation: Observations, env: int, lstm_states: Any) -> float:
         return self._mlp.values(self._mlp.encode(observation, 1)).item()
 
     def follow_edits(self) -> None:

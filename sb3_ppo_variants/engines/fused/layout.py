@@ -23,6 +23,9 @@ POLICY_FORMULA, VALUE_FORMULA, CLIP_RANGE, CLIP_RANGE_VF, ENT_COEF, VF_COEF, NOR
 #: Floats in a cache line. BLAS and vector loops are fastest on arrays that start on one.
 ALIGNMENT = 16
 
+#: In place of a table of action masks, whose entries are otherwise 0 or 1.
+NO_MASKS = np.empty((0, 0), np.float32)
+
 
 def padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT

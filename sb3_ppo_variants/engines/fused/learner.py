@@ -25,7 +25,10 @@ class FusedLearner:
         self._storage = mlp.storage
         self._batch_size = batch_size
         self._n_rows = buffers.flatten(buffer)
-        self._observations = buffer.observations
+        self._buffer = buffer
+        self._all_masks = getattr(buffer, "action_masks", None)
+        if self._all_masks is not None:
+            self._all_masks = np.asarray(self._all_masks, np.float32).reshape(self._n_rows, sum(mlp.group_sizes))
         self._samples = buffers.per_sample_columns(buffer)
         self._actions = np.array(buffer.actions, np.float32, order="C").reshape(self._n_rows, len(mlp.group_sizes))
         if mlp.distribution != at.GAUSSIAN:
@@ -39,13 +42,14 @@ class FusedLearner:
         self._old_log_std = mlp.log_std.copy()
 
     def minibatches(self) -> Iterator[np.ndarray]:
-        return buffers.shuffled_batches(self._n_rows, self._batch_size)
+        return buffers.shuffled_batches(self._buffer, self._batch_size)
 
     def compute_gradients(self, minibatch: np.ndarray) -> None:
         self._unapplied_scale = 1.0
         self._means = passes.compute_gradients(
             *self._mlp.arrays,
             self._features(minibatch),
+            self._masks(minibatch),
             minibatch,
             self._samples,
             self._actions,
@@ -77,11 +81,16 @@ class FusedLearner:
         self._storage.publish_gradients()
 
     def _features(self, rows: np.ndarray) -> np.ndarray:
-        return self._mlp.encode(self._observations.take(rows, 0), len(rows))
+        return self._mlp.encode(self._buffer.observations.take(rows, 0), len(rows))
+
+    def _masks(self, rows: np.ndarray) -> np.ndarray:
+        return at.NO_MASKS if self._all_masks is None else self._all_masks.take(rows, 0)
 
     def _distribution_parameters(self) -> np.ndarray:
         batches = buffers.in_batches(np.arange(self._n_rows), self._batch_size)
-        return np.concatenate([self._mlp.distribution_parameters(self._features(rows)) for rows in batches])
+        return np.concatenate(
+            [self._mlp.distribution_parameters(self._features(rows), self._masks(rows)) for rows in batches]
+        )
 
 
 def _loss_vector(loss: Loss) -> np.ndarray:

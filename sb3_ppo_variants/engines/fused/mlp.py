@@ -21,7 +21,7 @@ class FusedMlp:
         self.actor, self.critic = (self._tabulate(modules) for modules in support.networks(policy).values())
         self.work = at.aligned_zeros(self._work_width * max_rows)
 
-        self.distribution, self.group_sizes = support.action_head(policy.action_space)
+        self.distribution, self.group_sizes = support.action_head(policy)
         has_log_std = self.distribution == at.GAUSSIAN
         log_std_offset = self._offsets[id(policy.log_std)] if has_log_std else 0
         self.log_std = storage.weights[log_std_offset : log_std_offset + has_log_std * len(self.group_sizes)]
@@ -32,9 +32,9 @@ class FusedMlp:
     def values(self, features: np.ndarray) -> np.ndarray:
         return passes.outputs(self.critic, self.storage.weights, self.work, features).copy()
 
-    def distribution_parameters(self, features: np.ndarray) -> np.ndarray:
+    def distribution_parameters(self, features: np.ndarray, masks: np.ndarray) -> np.ndarray:
         parameters = passes.outputs(self.actor, self.storage.weights, self.work, features).copy()
-        passes.to_parameters(self.head, parameters)
+        passes.to_parameters(self.head, parameters, masks)
         return parameters
 
     def _tabulate(self, modules: list) -> np.ndarray:

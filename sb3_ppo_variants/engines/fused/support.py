@@ -13,8 +13,10 @@ from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from sb3_ppo_variants.engines import buffers
 from sb3_ppo_variants.engines.fused import layout as at
-from sb3_ppo_variants.engines.stock import adam_customisation, customisation
+from sb3_ppo_variants.engines.stock import adam_customisation, customisation, optional_classes
+from sb3_ppo_variants.envs.masks import group_sizes
 from sb3_ppo_variants.objectives.base import FormulaObjective, Objective
 from sb3_ppo_variants.objectives.formulas import POLICY_FORMULAS
 
@@ -43,8 +45,10 @@ def why_unsupported(policy: ActorCriticPolicy, buffer: RolloutBuffer, objective:
         # Each search relies on the earlier ones, and on its own earlier checks, having passed.
         for reason in find_reasons(policy):
             return reason
-    if how := customisation(buffer, (RolloutBuffer,)):
+    if how := customisation(buffer, buffers.flat_classes()):
         return f"the rollout buffer {how}"
+    if hasattr(buffer, "action_masks") != is_maskable(policy):
+        return "the rollout buffer and the policy disagree on masks"
     if not (
         isinstance(objective, FormulaObjective)
         and getattr(objective.loss, "__func__", None) is FormulaObjective.loss
@@ -62,12 +66,20 @@ def networks(policy: ActorCriticPolicy) -> dict[str, list[Any]]:
     }
 
 
-def action_head(space: spaces.Space) -> tuple[int, list[int]]:
+def stock_policy_classes() -> tuple[type, ...]:
+    return ActorCriticPolicy, *optional_classes("sb3_contrib.common.maskable.policies", "MaskableActorCriticPolicy")
+
+
+def is_maskable(policy: ActorCriticPolicy) -> bool:
+    """For a policy of a stock class."""
+    return type(policy) is not ActorCriticPolicy
+
+
+def action_head(policy: ActorCriticPolicy) -> tuple[int, list[int]]:
     """The distribution's code, and how many of the actor's outputs each action dimension takes."""
-    if isinstance(space, spaces.Discrete):
-        return at.CATEGORICAL, [int(space.n)]
-    if isinstance(space, spaces.MultiDiscrete):
-        return at.CATEGORICAL, space.nvec.tolist()
+    space = policy.action_space
+    if is_maskable(policy) or isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return at.CATEGORICAL, group_sizes(space)
     return at.GAUSSIAN if isinstance(space, spaces.Box) else at.BERNOULLI, [1] * spaces.flatdim(space)
 
 
@@ -77,10 +89,12 @@ def _unless_stock(what: str, instance: Any, *classes: type) -> Iterator[str]:
 
 
 def _parts(policy: ActorCriticPolicy) -> Iterator[str]:
-    yield from _unless_stock("the policy", policy, ActorCriticPolicy)
-    if policy.use_sde:
+    yield from _unless_stock("the policy", policy, *stock_policy_classes())
+    if getattr(policy, "use_sde", False):
         yield "the policy uses gSDE"
-    expected = [cls for space, cls in _DISTRIBUTIONS.items() if isinstance(policy.action_space, space)]
+    expected: list[type] = [cls for space, cls in _DISTRIBUTIONS.items() if isinstance(policy.action_space, space)]
+    if is_maskable(policy):
+        expected = [*optional_classes("sb3_contrib.common.maskable.distributions", f"Maskable{expected[0].__name__}")]
     yield from _unless_stock("the action distribution", policy.action_dist, *expected)
     for extractor in {policy.features_extractor, policy.pi_features_extractor, policy.vf_features_extractor}:
         yield from _unless_stock("the features extractor", extractor, FlattenExtractor)
@@ -98,7 +112,7 @@ def _parts(policy: ActorCriticPolicy) -> Iterator[str]:
 
 
 def _layers(policy: ActorCriticPolicy) -> Iterator[str]:
-    n_outputs = {"actor": sum(action_head(policy.action_space)[1]), "critic": 1}
+    n_outputs = {"actor": sum(action_head(policy)[1]), "critic": 1}
     for name, modules in networks(policy).items():
         if len(modules) % 2 == 0:
             yield f"the {name}'s layers do not alternate with activations"

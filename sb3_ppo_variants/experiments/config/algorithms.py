@@ -41,8 +41,22 @@ class Algorithm:
 
 ALGORITHMS = {
     "ppo_variant": Algorithm("sb3_ppo_variants", "PPOVariant", "ppo"),
+    "ppo_variant_mask": Algorithm("sb3_ppo_variants", "MaskablePPOVariant", "ppo"),
+    "ppo_variant_lstm": Algorithm("sb3_ppo_variants", "RecurrentPPOVariant", "ppo"),
+    "ppo_variant_mask_lstm": Algorithm("sb3_ppo_variants", "MaskableRecurrentPPOVariant", "ppo"),
     "ppo": Algorithm("stable_baselines3", "PPO", "ppo"),
     "a2c": Algorithm("stable_baselines3", "A2C", "a2c"),
     "dqn": Algorithm("stable_baselines3", "DQN", "dqn"),
     "trpo": Algorithm("sb3_contrib", "TRPO", "trpo"),
 }
+
+
+def for_policy(algo: str, policy: Any) -> str:
+    """An LSTM policy's alias selects the recurrent form by itself."""
+    return f"{algo}_lstm" if str(policy).endswith("LstmPolicy") and f"{algo}_lstm" in ALGORITHMS else algo
+
+
+def policy_for(algo: str, policy: str) -> str:
+    """A recurrent form takes the LSTM twin of a feed-forward alias."""
+    is_feed_forward_alias = "." not in policy and "Lstm" not in policy
+    return policy.replace("Policy", "LstmPolicy") if algo.endswith("_lstm") and is_feed_forward_alias else policy

@@ -12,7 +12,7 @@ from sb3_ppo_variants.algorithms.arguments import check_batch_sizes
 from sb3_ppo_variants.envs import registry
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config import values, yaml_io
-from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS, DEFAULT_ALGO
+from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS, DEFAULT_ALGO, for_policy, policy_for
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.objectives import make_objective
 
@@ -76,6 +76,8 @@ def resolve_entry(
 ) -> RunConfig:
     own_algo = _checked({"algo": entry.get("algo") or DEFAULT_ALGO}, {}, source)["algo"]
     algo = _checked({"algo": overrides.get("algo") or own_algo}, {}, overrides_source)["algo"]
+    own_algo = for_policy(own_algo, entry.get("policy"))
+    algo = for_policy(algo, overrides.get("policy", entry.get("policy")))
     defaults = ALGORITHMS[algo].defaults
     changes = _checked(overrides, defaults, overrides_source)
     settings, notes = _carry_over(_checked(entry, ALGORITHMS[own_algo].defaults, source), own_algo, algo, changes)
@@ -131,6 +133,7 @@ def _with_defaults(env_id: str, given: Entry, defaults: dict[str, Any]) -> Entry
     if isinstance(normalize := given.get("normalize"), dict) and "gamma" in normalize:
         del settings["gamma"]
     settings |= given
+    settings["policy"] = policy_for(settings["algo"], settings["policy"])
     settings.setdefault("eval_freq", -(-settings["n_timesteps"] // 10))
     settings.setdefault("n_threads", joblib.cpu_count(only_physical_cores=True) if "Cnn" in settings["policy"] else 1)
     # As in the Zoo: a deterministic policy gets stuck in these games.

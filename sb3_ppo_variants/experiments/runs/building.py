@@ -15,6 +15,7 @@ from sb3_ppo_variants.algorithms.arguments import SCHEDULED
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.envs import registry
 from sb3_ppo_variants.envs.episodes import EpisodeListener
+from sb3_ppo_variants.envs.masks import require_masks, takes_masks
 from sb3_ppo_variants.experiments.config import values
 from sb3_ppo_variants.experiments.config.expressions import Code, with_code_loaded
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
@@ -76,6 +77,9 @@ def build_model(config: RunConfig, env: VecEnv) -> BaseAlgorithm:
         arguments["policy"] = policy_class if "." in policy else policy
     with _building(config, "policy_kwargs"):
         arguments["policy_kwargs"] = values.options_of(policy_class, arguments.get("policy_kwargs", {}), 3)
+    if takes_masks(policy_class):
+        with _building(config, "algo"):
+            require_masks(env)
     with _building(config, None):
         return algorithm.cls(env=env, **arguments)
 

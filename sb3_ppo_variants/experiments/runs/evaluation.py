@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.envs import registry
 from sb3_ppo_variants.envs.normalizer import normalizers_in
+from sb3_ppo_variants.envs.preprocessing import Preprocessing
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config.run_config import RunConfig
 from sb3_ppo_variants.experiments.runs.building import build_env, env_spec
@@ -81,11 +82,13 @@ def _play_wave(agent: Agent, config: RunConfig, n_envs: int, seed: int, watch: A
             normalizer.training = False
         env.seed(seed)
         observations: Any = env.reset()
+        on_prepared = Agent(agent.policy, Preprocessing(env.observation_space), agent.use_masking)
         state, starts = None, np.ones(n_envs, bool)
         while len(finished) < n_envs:
             if watch:
                 watch(env)
-            actions, state = agent.policy.predict(observations, state, starts, config["eval_deterministic"])
+            masks = env.env_method("action_masks") if agent.use_masking else None
+            actions, state = on_prepared.predict(observations, state, starts, config["eval_deterministic"], masks)
             observations, rewards, starts, _ = env.step(actions)
             check_step(observations, rewards, timestep)
     return [finished[index] for index in range(n_envs)]

@@ -1,9 +1,11 @@
 """A run's folder: its files, its lock, and whether a config may continue it."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,22 @@ from sb3_ppo_variants.experiments.config.resolve import load_config
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, describe_differences
 from sb3_ppo_variants.experiments.runs import layout
 from sb3_ppo_variants.files import PARTIAL_SUFFIX, write_atomically
+
+
+@contextmanager
+def new_run_dir(config: RunConfig) -> Iterator[Path]:
+    """The next free folder under ``runs``. It is made at once, so that commands started together get one each."""
+    parent = Path("runs", layout.folder_name(config.env_id))
+    for number in count(1):
+        path = parent / f"{layout.folder_name(config.label)}_{number}"
+        with suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            os.removedirs(path)  # only if the run never began, and so left it empty
 
 
 class RunFolder:

@@ -3,10 +3,10 @@
 import gymnasium as gym
 import optuna
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ppo_variants.algorithms.agent import Agent
+from sb3_ppo_variants.algorithms.masking import evaluate_policy
 from sb3_ppo_variants.checks import check_integer
 from sb3_ppo_variants.training.randomness import globals_preserved
 
@@ -62,5 +62,5 @@ class PruningCallback(BaseCallback):
             score, _ = evaluate_policy(
                 Agent.from_model(self.model), self._env, self._n_episodes, self._deterministic, warn=False
             )
-        self.score, self._reported = float(score), number  # type: ignore[arg-type]
+        self.score, self._reported = float(score), number
         self._trial.report(self.score, number)

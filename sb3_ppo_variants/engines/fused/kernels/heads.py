@@ -13,6 +13,8 @@ from sb3_ppo_variants.engines.fused.kernels.elementary import HALF, ONE, ZERO
 from sb3_ppo_variants.engines.fused.kernels.jit import helper, summing_helper
 
 _HALF_LOG_2PI = np.float32(0.5 * math.log(2 * math.pi))
+# A masked logit. It is finite, so its probability of exactly zero keeps it out of every sum and gradient.
+_ILLEGAL = np.float32(-1e30)
 
 
 @helper
@@ -21,10 +23,13 @@ def _log_sigmoid(x: np.float32) -> np.float32:
 
 
 @summing_helper
-def to_parameters(head: np.ndarray, outputs: np.ndarray) -> None:
-    """Turn the actor's outputs into ``parameters``, in place."""
+def to_parameters(head: np.ndarray, outputs: np.ndarray, masks: np.ndarray) -> None:
+    """Turn the actor's outputs into ``parameters``, in place. ``masks`` is shaped as they are, or empty."""
     if head[at.DISTRIBUTION] != at.CATEGORICAL:
         return
+    for row in range(len(masks)):
+        for j in range(masks.shape[1]):
+            outputs[row, j] = outputs[row, j] if masks[row, j] != ZERO else _ILLEGAL
     for row in range(len(outputs)):
         start = 0
         for group in range(at.GROUP_SIZES, len(head)):

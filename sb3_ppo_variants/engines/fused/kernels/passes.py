@@ -11,8 +11,8 @@ from sb3_ppo_variants.engines.fused.kernels.jit import helper, kernel
 
 Array = np.ndarray
 _VECTOR, _MATRIX, _LAYERS, _INTEGERS = float32[::1], float32[:, ::1], float64[:, ::1], int64[::1]
-# Every pass begins with these: actor, critic, head, weights, work and features.
-_POLICY = (_LAYERS, _LAYERS, _INTEGERS, _VECTOR, _VECTOR, _MATRIX)
+# Every pass begins with these: actor, critic, head, weights, work, features and masks.
+_POLICY = (_LAYERS, _LAYERS, _INTEGERS, _VECTOR, _VECTOR, _MATRIX, _MATRIX)
 
 
 @helper
@@ -32,6 +32,7 @@ def act(
     weights: Array,
     work: Array,
     features: Array,
+    masks: Array,
     noise: Array,
     actions: Array,
     values: Array,
@@ -40,7 +41,7 @@ def act(
     """Fill ``actions``, ``values`` and ``log_probs``. False means that the distribution was not finite."""
     log_std = weights[head[at.LOG_STD_OFFSET] :]
     parameters = network.forward(actor, weights, features, work)
-    heads.to_parameters(head, parameters)
+    heads.to_parameters(head, parameters, masks)
     heads.sample(head, parameters, log_std, noise, actions)
     heads.log_probs(head, parameters, log_std, actions, log_probs)
     estimates = network.forward(critic, weights, features, work)
@@ -57,9 +58,9 @@ def outputs(layers: Array, weights: Array, work: Array, features: Array) -> Arra
     return network.forward(layers, weights, features, work)
 
 
-@kernel(_INTEGERS, _MATRIX)
-def to_parameters(head: Array, actor_outputs: Array) -> None:
-    heads.to_parameters(head, actor_outputs)
+@kernel(_INTEGERS, _MATRIX, _MATRIX)
+def to_parameters(head: Array, actor_outputs: Array, masks: Array) -> None:
+    heads.to_parameters(head, actor_outputs, masks)
 
 
 @kernel(_INTEGERS, _MATRIX, _VECTOR, _MATRIX, _VECTOR, _VECTOR)
@@ -75,6 +76,7 @@ def compute_gradients(
     weights: Array,
     work: Array,
     features: Array,
+    masks: Array,
     rows: Array,
     samples: Array,
     all_actions: Array,
@@ -85,7 +87,7 @@ def compute_gradients(
 ) -> tuple[float, float, float, float, float, float]:
     """Fill ``gradients`` for the minibatch ``rows``, and return its statistics in ``MinibatchStats``' order.
 
-    ``features`` holds those rows only. ``all_old_parameters`` is empty if the objective needs no KL.
+    ``features`` and ``masks`` hold those rows only. ``all_old_parameters`` is empty if the objective needs no KL.
     """
     size = len(rows)
     log_std = weights[head[at.LOG_STD_OFFSET] :]
@@ -93,7 +95,7 @@ def compute_gradients(
     log_probs, sample_kls = np.empty(size, np.float32), np.empty(size, np.float32)
 
     new = network.forward(actor, weights, features, work)
-    heads.to_parameters(head, new)
+    heads.to_parameters(head, new, masks)
     heads.log_probs(head, new, log_std, actions, log_probs)
     if len(all_old_parameters):
         old = _take(all_old_parameters, rows)

@@ -1,0 +1,1 @@
+"""The policies and buffers that SB3 and sb3-contrib lack."""
