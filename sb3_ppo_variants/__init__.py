@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.errors import RunInterrupted as RunInterrupted
     from sb3_ppo_variants.experiments.config.resolve import load_config as load_config
     from sb3_ppo_variants.experiments.config.suites import load_suite as load_suite
+    from sb3_ppo_variants.experiments.export import export as export
     from sb3_ppo_variants.experiments.reports.report import report as report
+    from sb3_ppo_variants.experiments.runs.fine_tuning import fine_tuning_config as fine_tuning_config
     from sb3_ppo_variants.experiments.runs.scoring import evaluate as evaluate
     from sb3_ppo_variants.experiments.runs.training import train as train
     from sb3_ppo_variants.experiments.sweeps import bench as bench
@@ -52,6 +54,8 @@ _HOMES = {
     "MaskableRecurrentPPOVariant": "algorithms.contrib_forms",
     "evaluate_policy": "algorithms.masking",
     "MaskedEvalCallback": "algorithms.masking",
+    "export": "experiments.export",
+    "fine_tuning_config": "experiments.runs.fine_tuning",
     "register_with_rl_zoo": "experiments.zoo",
 }
 # A star import must work without sb3-contrib.

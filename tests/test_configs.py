@@ -11,9 +11,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from sb3_ppo_variants import ConfigError, load_config, train
+from sb3_ppo_variants.experiments.config.building import build_env, build_model
 from sb3_ppo_variants.experiments.config.expressions import with_code_loaded
 from sb3_ppo_variants.experiments.config.resolve import SHIPPED, ConfigFile
-from sb3_ppo_variants.experiments.runs.building import build_env, build_model
 from tests.helpers import logs_of, run_python, toy_config, zoo_configs
 
 

@@ -60,9 +60,16 @@ def test_names_stay_text(sweep, tmp_path):
 
 
 def test_diverged_runs_count(tmp_path):
-    reached = train(toy_config(seed=0, env_kwargs={"fault": "nan"}, name="a"), tmp_path / "a").summary["mean_reward"]
-    train(toy_config(seed=0, env_kwargs={"fault": "nan", "fault_at": 2}, name="b"), tmp_path / "b")
-    best = train(toy_config(seed=0, env_kwargs={"pay": 100}, name="c"), tmp_path / "c").summary
+    reached = train(
+        toy_config(seed=0, env_wrapper={"tests.toy_envs.Altered": {"fault": "nan"}}, name="a"), tmp_path / "a"
+    ).summary["mean_reward"]
+    train(
+        toy_config(seed=0, env_wrapper={"tests.toy_envs.Altered": {"fault": "nan", "fault_at": 2}}, name="b"),
+        tmp_path / "b",
+    )
+    best = train(
+        toy_config(seed=0, env_wrapper={"tests.toy_envs.Altered": {"pay": 100}}, name="c"), tmp_path / "c"
+    ).summary
     result = report(tmp_path)
     assert [scores.tolist() for scores in result.comparison.scores.values()] == [
         [reached],

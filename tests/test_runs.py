@@ -225,7 +225,7 @@ def test_a_table_can_go_to_a_pipe(cli):
     os.mkfifo("pipe")
     with subprocess.Popen(["cat", "pipe"], stdout=subprocess.PIPE, text=True) as reader:
         assert cli("eval", "run", "--csv", "pipe")[0] == 0
-        assert reader.stdout.read().startswith("seed,reward,length")
+        assert reader.stdout.read().startswith("policy,seed,reward,length")
     assert Path("pipe").is_fifo()
 
 

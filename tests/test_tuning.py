@@ -26,7 +26,7 @@ from sb3_ppo_variants import (
     train,
     tune,
 )
-from sb3_ppo_variants.experiments.runs.building import build_env, build_model
+from sb3_ppo_variants.experiments.config.building import build_env, build_model
 from sb3_ppo_variants.experiments.tuning.plan import ranked
 from sb3_ppo_variants.experiments.tuning.sampling import apply
 from sb3_ppo_variants.experiments.tuning.space import SearchSpace

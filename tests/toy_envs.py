@@ -46,6 +46,33 @@ class Toy(gym.Env):
         return self.shown
 
 
+class Altered(gym.Wrapper):
+    """Changes the toy without making it another task."""
+
+    def __init__(self, env, **attributes):
+        super().__init__(env)
+        vars(env.unwrapped).update(attributes)
+
+
+class Measured(gym.Wrapper):
+    """Adds ``info`` keys: on every step, on some, and on the last."""
+
+    def reset(self, **kwargs):
+        self.age = 0
+        return self.env.reset(**kwargs)
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.age += 1
+        info |= {"age": self.age, "earned": reward} | ({"odd_age": self.age} if self.age % 2 else {})
+        info |= {"final": 10 * self.age, "is_success": reward > 0.5} if truncated else {}
+        return observation, reward, terminated, truncated, info
+
+
+def copy_sign(observation):
+    return int(observation[0] > 0)
+
+
 class Signs(gym.ObservationWrapper):
     """Makes a perfect score easy to reach."""
 

@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,30 +42,49 @@ def load_agent(path: archive.Location, device: th.device | str = "auto", best: b
         path = Path(path, "best_model.zip" if best else "model.zip")
     elif best:
         raise ValueError(f"best=True needs a run folder, and {path} has no model.zip")
-    content = archive.read(path)
-    state = archive.read_state(content, str(path), skip=("objective", "ent_coef", "random_streams"))
-    with zipfile.ZipFile(content) as members:
-        saved = json.loads(members.read("data"))
-    unused = {key: None for key, value in saved.items() if isinstance(value, dict) and key not in _NEEDED}
-    data, parameters, _ = load_from_zip_file(content, custom_objects=unused, device="cpu")
-    assert data is not None
+    return SavedModel.read(path).agent(device)
 
-    preprocessing = Preprocessing.from_state(state.get("preprocessing")) or Preprocessing(data["observation_space"])
-    if lacks_statistics(data, preprocessing):
-        raise ValueError(MISSING_STATISTICS)
-    options = {**data["policy_kwargs"], **({"use_sde": True} if data.get("use_sde") else {})}
-    policy = data["policy_class"](data["observation_space"], data["action_space"], ConstantSchedule(0.0), **options)
-    policy.load_state_dict(parameters["policy"])
-    policy.to(get_device(choose_device(device, type(policy), options, engine="auto")))
-    if data.get("use_sde"):
-        policy.reset_noise()
-    if foreign := preprocessing.foreign_wrappers:
-        warnings.warn(
-            f"The model trained with {', '.join(foreign)} outside its VecNormalize, which an agent cannot rebuild. "
-            "If that changes observations or actions, use PPOVariant.load with the env wrapped as in training.",
-            stacklevel=2,
-        )
-    return Agent(policy, preprocessing, data.get("use_masking", True))
+
+@dataclass(frozen=True)
+class SavedModel:
+    """The part of a zip that acting and fine-tuning need, whichever algorithm wrote it."""
+
+    data: dict[str, Any]
+    parameters: dict[str, Any]
+    preprocessing: Preprocessing
+    objective: dict[str, Any]  # its name and options, where those are plain data
+
+    @classmethod
+    def read(cls, path: archive.Location, preprocessing: Preprocessing | None = None) -> "SavedModel":
+        """:param preprocessing: For a zip that lacks its own"""
+        content = archive.read(path)
+        state = archive.read_state(content, str(path), skip=("objective", "ent_coef", "random_streams"))
+        with zipfile.ZipFile(content) as members:
+            saved = json.loads(members.read("data"))
+        unused = {key: None for key, value in saved.items() if isinstance(value, dict) and key not in _NEEDED}
+        data, parameters, _ = load_from_zip_file(content, custom_objects=unused, device="cpu")
+        assert data is not None
+        own = Preprocessing.from_state(state.get("preprocessing"))
+        preprocessing = own or preprocessing or Preprocessing(data["observation_space"])
+        if lacks_statistics(data, preprocessing):
+            raise ValueError(MISSING_STATISTICS)
+        return cls(data, parameters, preprocessing, archive.read_undecoded(content).get("objective", {}))
+
+    def agent(self, device: th.device | str = "auto") -> "Agent":
+        data = self.data
+        options = {**data["policy_kwargs"], **({"use_sde": True} if data.get("use_sde") else {})}
+        policy = data["policy_class"](data["observation_space"], data["action_space"], ConstantSchedule(0.0), **options)
+        policy.load_state_dict(self.parameters["policy"])
+        policy.to(get_device(choose_device(device, type(policy), options, engine="auto")))
+        if data.get("use_sde"):
+            policy.reset_noise()
+        if foreign := self.preprocessing.foreign_wrappers:
+            warnings.warn(
+                f"The model trained with {', '.join(foreign)} outside its VecNormalize, which an agent cannot rebuild. "
+                "If that changes observations or actions, use PPOVariant.load with the env wrapped as in training.",
+                stacklevel=3,
+            )
+        return Agent(policy, self.preprocessing, data.get("use_masking", True))
 
 
 class Agent(MaskedPredictor):
@@ -113,15 +133,20 @@ class Agent(MaskedPredictor):
         """Clear the frame stack, if there is one, for a new episode."""
         self._wrappers = None
 
-    def _preprocess(self, batch: Any, n_envs: int, episode_start: Any) -> Any:
+    def wrappers_for(self, n_envs: int) -> VecEnv:
+        """The training wrappers, frozen, around an env that only hands observations on."""
         if self._wrappers is None or self._wrappers.num_envs != n_envs:
             self._feed = _Feed(n_envs, self.observation_space, self.action_space)
             self._wrappers = self.preprocessing.wrap(self._feed)
             for normalizer in normalizers_in(self._wrappers):
                 normalizer.training = False
+        return self._wrappers
+
+    def _preprocess(self, batch: Any, n_envs: int, episode_start: Any) -> Any:
+        wrappers = self.wrappers_for(n_envs)
         self._feed.observations = batch
         self._feed.starts = np.broadcast_to(np.asarray(episode_start, bool), n_envs)
-        return self._wrappers.step_wait()[0]
+        return wrappers.step_wait()[0]
 
 
 class _Spaces(gym.Env):

@@ -85,6 +85,12 @@ def read_state(archive: io.BytesIO, name: str, skip: Collection[str]) -> dict[st
     return decoded
 
 
+def read_undecoded(archive: io.BytesIO) -> dict[str, Any]:
+    """Our JSON as it stands, with nothing unpickled."""
+    with zipfile.ZipFile(archive) as members:
+        return json.loads(members.read(_JSON)) if _JSON in members.namelist() else {}
+
+
 def read(location: Location) -> io.BytesIO:
     """The whole file at once, so that a save by another process cannot come between two reads of it."""
     if isinstance(location, str | os.PathLike):

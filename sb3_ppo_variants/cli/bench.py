@@ -4,7 +4,7 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from sb3_ppo_variants.cli.common import add_override_flags, overrides_from, say
+from sb3_ppo_variants.cli.common import add_baseline_flag, add_override_flags, overrides_from, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=int, metavar="N", help="run seeds 0 to N-1, in place of the suite's")
     parser.add_argument("--n-jobs", type=int, metavar="N", help="worker processes (default: one a core)")
     parser.add_argument("--dask-scheduler", metavar="ADDRESS", help="run on this Dask cluster instead")
+    add_baseline_flag(parser)
     add_override_flags(parser)
     parser.add_argument("--dry-run", action="store_true", help="list the runs, and do nothing else")
 
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     from sb3_ppo_variants.experiments.config.suites import load_suite
     from sb3_ppo_variants.experiments.sweeps import bench, run_dir_of
 
-    configs = load_suite(args.suite, args.seeds, **overrides_from(args))
+    configs = load_suite(args.suite, args.seeds, args.baseline, **overrides_from(args))
     root = args.run_dir or Path("runs", Path(args.suite).stem)
     if args.dry_run:
         for config in configs:

@@ -46,6 +46,17 @@ def add_override_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-progress", action="store_true", help="show no progress bar")
 
 
+def add_baseline_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--baseline",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="RULE",
+        help="compare with random or module:function",
+    )
+
+
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
     """Flags that choose one config."""
     parser.add_argument("--env", metavar="ID", help="the env, and the config entry")
@@ -55,14 +66,29 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--objective", help="clip, fixed_kl, adaptive_kl or unclipped")
     add_pairs(parser, "--env-kwargs", help="arguments for the env, in place of the entry's")
+    add_pairs(parser, "--eval-env-kwargs", help="arguments for the evaluation env (default: the same)")
+    parser.add_argument("--metrics", nargs="+", metavar="KEY[:HOW]", help="info keys to record, by last, mean or sum")
+    parser.add_argument("--best-metric", metavar="KEY", help="what picks the best model or trial (default: reward)")
+    parser.add_argument("--minimize", action="store_true", default=None, help="lower values of it are better")
     add_override_flags(parser)
 
 
 def overrides_from(args: argparse.Namespace, *more_keys: str) -> dict[str, Any]:
-    keys = ("algo", "objective", "n_timesteps", "gym_packages", "n_threads", "device", *more_keys)
+    keys = (
+        "algo",
+        "objective",
+        "n_timesteps",
+        "gym_packages",
+        "n_threads",
+        "device",
+        "best_metric",
+        "minimize",
+        *more_keys,
+    )
     overrides = parse_pairs(args.hyperparams)
-    if getattr(args, "env_kwargs", None):
-        overrides["env_kwargs"] = parse_pairs(args.env_kwargs)
+    overrides |= {key: parse_pairs(x) for key in ("env_kwargs", "eval_env_kwargs") if (x := getattr(args, key, None))}
+    if metrics := getattr(args, "metrics", None):
+        overrides["metrics"] = parse_pairs([metric if ":" in metric else f"{metric}:last" for metric in metrics])
     given = {key: value for key in keys if (value := getattr(args, key, None)) is not None}
     # As in the Zoo, -1 means "not given" for these.
     unset = [key for key in ("n_timesteps", "seed", "n_threads") if given.get(key) == "-1"]
@@ -72,7 +98,13 @@ def overrides_from(args: argparse.Namespace, *more_keys: str) -> dict[str, Any]:
 def config_from(args: argparse.Namespace, *more_keys: str) -> Any:
     from sb3_ppo_variants.experiments.config.resolve import ConfigFile
 
-    config = ConfigFile(args.conf_file).resolve(args.env, overrides_from(args, *more_keys), COMMAND_LINE)
+    overrides = overrides_from(args, *more_keys)
+    if getattr(args, "trained_agent", None):
+        from sb3_ppo_variants.experiments.runs.fine_tuning import fine_tuning_config
+
+        config = fine_tuning_config(args.trained_agent, args.env, args.conf_file, **overrides)
+    else:
+        config = ConfigFile(args.conf_file).resolve(args.env, overrides, COMMAND_LINE)
     for note in config.notes:
         say(note)
     return config

@@ -3,8 +3,9 @@
 import argparse
 import statistics
 from pathlib import Path
+from typing import Any
 
-from sb3_ppo_variants.cli.common import add_pairs, parse_pairs
+from sb3_ppo_variants.cli.common import add_baseline_flag, add_pairs, parse_pairs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,30 +19,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--stochastic", action="store_false", dest="deterministic", default=None, help="sample actions"
     )
     add_pairs(parser, "--env-kwargs", help="changes to the run's env arguments")
+    add_baseline_flag(parser)
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write a row for each episode")
     parser.add_argument("--render", action="store_true", help="show the episodes in a window")
     parser.add_argument("--video", metavar="FILE", help="record the first episode as .gif or .mp4")
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ppo_variants.experiments.reports.text import write_csv
+    import numpy as np
+
+    from sb3_ppo_variants.experiments.reports.statistics import mean
+    from sb3_ppo_variants.experiments.reports.text import with_interval, write_csv
     from sb3_ppo_variants.experiments.runs.scoring import evaluate
 
-    episodes = evaluate(
-        args.run_dir,
-        args.episodes,
-        seed=args.seed,
-        best=args.load_best,
-        deterministic=args.deterministic,
-        env_kwargs=parse_pairs(args.env_kwargs),
-        render=args.render,
-        video=args.video,
+    shared = {"seed": args.seed, "best": args.load_best, "env_kwargs": parse_pairs(args.env_kwargs)}
+    played = {rule: evaluate(args.run_dir, args.episodes, baseline=rule, **shared) for rule in args.baseline}
+    own = evaluate(
+        args.run_dir, args.episodes, deterministic=args.deterministic, render=args.render, video=args.video, **shared
     )
-    _, rewards, lengths = zip(*episodes, strict=True)
+    _describe("Score", own)
+    for rule, episodes in played.items():
+        _describe(f"Baseline {rule}", episodes)
+        for name in _figures(own[0]):
+            pairs = [(_figures(a), _figures(b)) for a, b in zip(own, episodes, strict=True)]
+            if differences := [a[name] - b[name] for a, b in pairs if name in a and name in b]:
+                print(
+                    f"  paired difference in {name}, model less baseline: {with_interval(mean(np.array(differences)))}"
+                )
+    if args.csv:
+        played = {"model": own, **played}
+        names = list(dict.fromkeys(name for episodes in played.values() for each in episodes for name in each.metrics))
+        rows = (
+            [who, *each[:3], *map(each.metrics.get, names)] for who, episodes in played.items() for each in episodes
+        )
+        write_csv(args.csv, ["policy", "seed", "reward", "length", *names], rows)
+    return 0
+
+
+def _figures(episode: Any) -> dict[str, float]:
+    return {"reward": episode.reward, **episode.metrics}
+
+
+def _describe(title: str, episodes: list[Any]) -> None:
+    from sb3_ppo_variants.experiments.runs.evaluation import means_of
+
+    _, rewards, lengths, _ = zip(*episodes, strict=True)
     print(
-        f"Score: {statistics.fmean(rewards):.2f} +/- {statistics.pstdev(rewards):.2f} over {len(rewards)} episodes "
+        f"{title}: {statistics.fmean(rewards):.2f} +/- {statistics.pstdev(rewards):.2f} over {len(rewards)} episodes "
         f"(from {min(rewards):.2f} to {max(rewards):.2f}; mean length {statistics.fmean(lengths):.1f})"
     )
-    if args.csv:
-        write_csv(args.csv, episodes[0]._fields, episodes)
-    return 0
+    for name, value in list(means_of(episodes).items())[1:]:
+        print(f"  {name}: {value:.4g}")

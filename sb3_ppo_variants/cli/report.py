@@ -2,28 +2,33 @@
 
 import argparse
 
+from sb3_ppo_variants.cli.common import add_baseline_flag
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", metavar="DIR")
     parser.add_argument("-o", "--output", metavar="DIR", help="default: DIR/report")
-    parser.add_argument(
-        "--score",
-        choices=("eval", "train"),
-        default="eval",
-        help="the final evaluation, or the last 100 training episodes",
-    )
+    parser.add_argument("--score", default="eval", help="eval (default), train (the last 100 episodes), or a metric")
+    parser.add_argument("--minimize", action="store_true", help="lower scores are better")
+    add_baseline_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from sb3_ppo_variants.experiments.reports.report import report
     from sb3_ppo_variants.experiments.reports.text import with_interval
 
-    result = report(args.directory, args.output, args.score)
+    if args.baseline:
+        from sb3_ppo_variants.experiments.sweeps import add_baselines
+
+        add_baselines(args.directory, args.baseline)
+    result = report(args.directory, args.output, args.score, args.minimize)
     means = result.comparison.means
     widths = [max((len(key[column]) for key in means), default=0) for column in (0, 1)]
     for (env, setting), mean in means.items():
         seeds = len(result.comparison.scores[env, setting])
         print(f"{env:{widths[0]}}  {setting:{widths[1]}}  {with_interval(mean)}  n={seeds}")
+    for (env, setting, rule), difference in result.comparison.differences_from_baselines().items():
+        print(f"{env}: {setting} less {rule}, paired: {with_interval(difference)}")
     for problem in result.problems:
         print(problem)
     print(f"Page, pictures and tables: {result.page}")

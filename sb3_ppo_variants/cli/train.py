@@ -15,6 +15,9 @@ _BAR_WIDTH = 40
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
+    parser.add_argument(
+        "-i", "--trained-agent", metavar="PATH", help="start from a run folder, ours or RL Zoo's, or a zip"
+    )
     parser.add_argument("--seed", help="default: a random one, which is recorded")
     parser.add_argument("--run-dir", metavar="DIR", type=Path, help="default: a new folder under runs/")
     parser.add_argument("--eval-freq", metavar="STEPS", help="default: a tenth of the budget; 0 for only at the end")
@@ -65,7 +68,11 @@ def _train(config: Any, run_dir: Path, args: argparse.Namespace) -> int:
         received.append(number)
         say("\nStopping after this update. Interrupt again to stop at once, at the last checkpoint.")
 
+    said = len(config.notes)
+
     def announce(config: Any, model: Any) -> None:
+        for note in config.notes[said:]:
+            say(note)
         engine = f", {model.active_engine} engine" if hasattr(model, "active_engine") else ""
         say(
             f"Config: {config.source}\n{config.label} on {config.env_id}, seed {config['seed']}, {model.device}{engine}"
@@ -85,20 +92,20 @@ def _train(config: Any, run_dir: Path, args: argparse.Namespace) -> int:
     except RunInterrupted as interruption:
         say(f"{interruption}. To finish, repeat the command with --run-dir {run_dir}")
         return 128 + received[0]
-    if result.model is None:
+    if result.model is None and "baseline" not in config.settings:
         say(f"{run_dir} has ended already. A larger -n extends a run that did not diverge.")
-    _print_summary(result.summary)
+    _print_summary(result.summary, config.get("best_metric", "reward"))
     return int(result.summary["status"] == "diverged")
 
 
-def _print_summary(summary: dict[str, Any]) -> None:
+def _print_summary(summary: dict[str, Any], criterion: str) -> None:
     if evaluations := summary["evaluations"]:
         shown = evaluations[:: -(-len(evaluations) // 20)]
         low, high = min(reward for _, reward in shown), max(reward for _, reward in shown)
-        print(f"{'step':>12}  {'evaluation':>10}")
+        print(f"{'step':>12}  {criterion:>10}")
         for step, reward in shown:
             share = (reward - low) / (high - low) if high > low else 1
-            print(f"{step:>12,}  {reward:>10.1f}  {'#' * (1 + round(share * (_BAR_WIDTH - 1)))}")
+            print(f"{step:>12,}  {reward:>10.5g}  {'#' * (1 + round(share * (_BAR_WIDTH - 1)))}")
     steps = f"{summary['num_timesteps']:,} steps ({summary['steps_per_second']:,} a second)"
     if summary["status"] == "diverged":
         print(f"Diverged after {steps}: {summary['error']}")
@@ -107,3 +114,5 @@ def _print_summary(summary: dict[str, Any]) -> None:
         print(
             f"{summary['status'].capitalize()} after {steps}. Score: {score} over {summary['n_eval_episodes']} episodes"
         )
+    for name, value in summary.get("metrics", {}).items():
+        print(f"{name}: {value:.4g}")

@@ -1,14 +1,14 @@
 # RL Zoo's format. Unless an entry says otherwise, its values are those of RL Baselines3 Zoo 2.9.2
 # (https://github.com/DLR-RM/rl-baselines3-zoo, MIT licence), which tuned them for the clip objective.
 
-# SB3's defaults.
+# SB3's defaults, and the policy that suits the observation space.
 default:
   n_timesteps: 100_000
-  policy: MlpPolicy
 
 # ---- Classic control
 
 CartPole-v1:
+  policy: MlpPolicy
   n_timesteps: 100_000
   n_envs: 8
   n_steps: 32
@@ -21,6 +21,7 @@ CartPole-v1:
 
 # Without the Zoo's gSDE, so that it runs on the fused engine.
 Pendulum-v1:
+  policy: MlpPolicy
   n_timesteps: 100_000
   n_envs: 4
   n_steps: 1024
@@ -28,6 +29,7 @@ Pendulum-v1:
   learning_rate: 1.0e-3
 
 Acrobot-v1:
+  policy: MlpPolicy
   n_timesteps: 1_000_000
   normalize: true
   n_envs: 16
@@ -36,6 +38,7 @@ Acrobot-v1:
   gae_lambda: 0.94
 
 MountainCar-v0:
+  policy: MlpPolicy
   n_timesteps: 1_000_000
   normalize: true
   n_envs: 16
@@ -44,6 +47,7 @@ MountainCar-v0:
   gae_lambda: 0.98
 
 MountainCarContinuous-v0:
+  policy: MlpPolicy
   n_timesteps: 20_000
   normalize: true
   n_steps: 8
@@ -61,6 +65,7 @@ MountainCarContinuous-v0:
 # ---- Box2D
 
 LunarLander-v3: &lunar_lander
+  policy: MlpPolicy
   n_timesteps: 1_000_000
   n_envs: 16
   n_steps: 1024
@@ -72,6 +77,7 @@ LunarLander-v3: &lunar_lander
 LunarLanderContinuous-v3: *lunar_lander
 
 BipedalWalker-v3:
+  policy: MlpPolicy
   n_timesteps: 5_000_000
   normalize: true
   n_envs: 32
@@ -79,6 +85,7 @@ BipedalWalker-v3:
   clip_range: 0.18
 
 BipedalWalkerHardcore-v3:
+  policy: MlpPolicy
   n_timesteps: 100_000_000
   normalize: true
   n_envs: 16
@@ -106,6 +113,7 @@ CarRacing-v3:
 # ---- MuJoCo. The Zoo's values are for earlier versions of these tasks.
 
 Ant-v5: &mujoco
+  policy: MlpPolicy
   n_timesteps: 1_000_000
   normalize: true
 

@@ -1,8 +1,10 @@
 """Reports each episode as it ends."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
@@ -21,6 +23,14 @@ class EpisodeListener(VecEnvWrapper):
         step = self.venv.step_wait()
         for index in step[2].nonzero()[0].tolist():
             # Under Atari's wrappers, a lost life is "done" but does not end the episode.
-            if episode := step[3][index].get("episode"):
-                self.on_episode(index, episode)
+            info = step[3][index]
+            if episode := info.get("episode"):
+                success = {"is_success": float(info["is_success"])} if info.get("is_success") is not None else {}
+                self.on_episode(index, success | episode)
         return step
+
+
+def metrics_in(record: dict[str, Any]) -> dict[str, float]:
+    """The numbers that a record has beyond return, length and time."""
+    numbers = {key: value for key, value in record.items() if isinstance(value, Real | np.bool_)}
+    return {key: float(value) for key, value in numbers.items() if key not in ("r", "l", "t")}

@@ -14,8 +14,10 @@ from joblib.externals.loky.process_executor import TerminatedWorkerError
 from tqdm import tqdm
 
 from sb3_ppo_variants.errors import ConfigError, RunInterrupted, missing_extra
-from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
+from sb3_ppo_variants.experiments.config.resolve import baseline_config, load_config
+from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on, task_of
 from sb3_ppo_variants.experiments.runs import layout
+from sb3_ppo_variants.experiments.runs.baselines import Baseline
 from sb3_ppo_variants.experiments.runs.folder import RunFolder
 from sb3_ppo_variants.experiments.runs.training import train
 from sb3_ppo_variants.experiments.workers import is_orphan, worker_count
@@ -35,7 +37,12 @@ class Outcome:
 
 
 def run_dir_of(config: RunConfig, root: Path) -> Path:
-    return root / layout.folder_name(config.env_id) / layout.folder_name(config.label) / f"seed_{config['seed']}"
+    return (
+        root
+        / layout.folder_name(task_of(config.env_id, config.settings))
+        / layout.folder_name(config.label)
+        / f"seed_{config['seed']}"
+    )
 
 
 def bench(
@@ -75,6 +82,17 @@ def bench(
                     progress.write(f"{outcome.status}: {outcome.run_dir}: {outcome.error}")
                 progress.update()
     return [outcomes[path] for path in runs]
+
+
+def add_baselines(directory: str | os.PathLike[str], baselines: Sequence[str]) -> list[Outcome]:
+    """Score policies that do not learn on the tasks and evaluation episodes of the runs under a directory."""
+    root, wanted = Path(directory), {}
+    for file in sorted(root.rglob(layout.CONFIG)):
+        config = load_config(conf_file=file)
+        for baseline in baselines if "baseline" not in config.settings and "seed" in config.settings else ():
+            Baseline(new := baseline_config(config, baseline))  # a rule that cannot be imported leaves no folder
+            wanted[run_dir_of(new, root)] = new
+    return bench([config for path, config in wanted.items() if not (path / layout.SUMMARY).exists()], root, n_jobs=1)
 
 
 @contextmanager

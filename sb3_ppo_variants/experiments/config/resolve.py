@@ -9,9 +9,10 @@ from typing import Any
 import joblib
 
 from sb3_ppo_variants.algorithms.arguments import check_batch_sizes
+from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.envs import registry
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config import values, yaml_io
+from sb3_ppo_variants.experiments.config import building, local_code, values, yaml_io
 from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS, DEFAULT_ALGO, for_policy, policy_for
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.objectives import make_objective
@@ -62,6 +63,7 @@ class ConfigFile:
         packages = overrides.get("gym_packages") or (isinstance(default, dict) and default.get("gym_packages")) or []
         with blamed_on(self._name, "gym_packages"):
             packages = values.check_value("gym_packages", packages, {})
+        local_code.find_paths(env_id, {"gym_packages": packages})
         fallback = "atari" if registry.is_atari(registry.find_spec(env_id, packages)) else "default"
         for name in (fallback, "default"):
             if name in self._entries:
@@ -83,6 +85,13 @@ def resolve_entry(
     settings, notes = _carry_over(_checked(entry, ALGORITHMS[own_algo].defaults, source), own_algo, algo, changes)
     given = {key: value for key, value in (settings | changes | {"algo": algo}).items() if value not in (None, {}, [])}
 
+    if folders := local_code.find_paths(env_id, given):
+        given["import_paths"] = folders
+    if "policy" not in given and "baseline" not in given:
+        given["policy"] = building.suitable_policy(RunConfig(env_id, given, source))
+    with blamed_on(source, "best_metric"):
+        check_choice("metric", given.get("best_metric", "reward"), ["reward", "is_success", *given.get("metrics", ())])
+
     config = RunConfig(env_id, _with_defaults(env_id, given, defaults), source, tuple(notes))
     if "objective" in defaults:
         with blamed_on(overrides_source if "objective_kwargs" in changes else source, "objective_kwargs"):
@@ -94,6 +103,22 @@ def resolve_entry(
     order = ["algo", "name", *values.ENVIRONMENT_KEYS, "n_envs", *defaults, "callback", *values.RUN_KEYS]
     ordered = {key: config[key] for key in order if key in config.settings}
     return RunConfig(env_id, ordered, source, config.notes)
+
+
+def baseline_config(config: RunConfig, baseline: str) -> RunConfig:
+    """A policy that does not learn, on the same task and evaluation episodes as ``config``."""
+    shared: tuple[str, ...] = (
+        "seed",
+        "n_timesteps",
+        "gym_packages",
+        "import_paths",
+        "env_kwargs",
+        "eval_env_kwargs",
+        "monitor_kwargs",
+    )
+    shared += ("env_wrapper", "vec_env_wrapper", "metrics", "best_metric", "minimize", "final_eval_episodes")
+    entry = {key: config[key] for key in shared if key in config.settings}
+    return resolve_entry(config.env_id, entry, config.source, {"baseline": baseline}, "the baselines")
 
 
 def _checked(entry: Mapping[Any, Any], defaults: dict[str, Any], source: str) -> Entry:

@@ -13,7 +13,7 @@ from sb3_ppo_variants.experiments.config.expressions import to_yaml_value
 
 #: Keys that do not change what is learnt up to any given step.
 BOOKKEEPING_KEYS = (
-    *("name", "device", "gym_packages", "save_freq", "stop_reward"),
+    *("name", "device", "gym_packages", "import_paths", "save_freq", "stop_reward"),
     *("eval_freq", "eval_episodes", "final_eval_episodes", "eval_deterministic"),
 )
 
@@ -46,6 +46,11 @@ class RunConfig:
     def label(self) -> str:
         return label_of(self.settings)
 
+    @property
+    def sign(self) -> int:
+        """Scores times this are better when higher."""
+        return -1 if self.get("minimize") else 1
+
     def with_settings(self, **settings: Any) -> "RunConfig":
         """A copy with these values, which must be canonical already."""
         return replace(self, settings=self.settings | settings)
@@ -69,9 +74,17 @@ def describe_differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     return "".join(f"\n  {key}: {old.get(key, 'not set')} there, {new.get(key, 'not set')} now" for key in keys)
 
 
+def task_of(env_id: str, settings: dict[str, Any]) -> str:
+    """Variants of an env are separate tasks."""
+    variant = to_yaml_value(settings.get("env_kwargs"))
+    if isinstance(variant, dict):
+        variant = ", ".join(f"{key}={value}" for key, value in sorted(variant.items()))
+    return f"{env_id} ({variant})" if variant else env_id
+
+
 def label_of(settings: dict[str, Any]) -> str:
     """What folders and reports call a run's setting."""
-    return str(settings.get("name") or settings.get("objective") or settings["algo"])
+    return str(settings.get("name") or settings.get("baseline") or settings.get("objective") or settings["algo"])
 
 
 @contextmanager

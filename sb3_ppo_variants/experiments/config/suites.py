@@ -1,7 +1,7 @@
 """A suite file: environments x named settings x seeds."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -9,21 +9,22 @@ from typing import Any
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config import values, yaml_io
-from sb3_ppo_variants.experiments.config.resolve import SHIPPED, ConfigFile
-from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
+from sb3_ppo_variants.experiments.config.resolve import SHIPPED, ConfigFile, baseline_config
+from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on, task_of
 
 MAX_RUNS = 100_000
 DEFAULT_SEEDS = 5
-_KEYS = ("envs", "settings", "seeds", "conf_file", "hyperparams")
+_KEYS = ("envs", "settings", "seeds", "conf_file", "hyperparams", "baselines")
 
 
 def load_suite(
-    suite: str | os.PathLike[str], seeds: int | list[int] | None = None, **overrides: Any
+    suite: str | os.PathLike[str], seeds: int | list[int] | None = None, baselines: Sequence[str] = (), **overrides: Any
 ) -> list[RunConfig]:
     """The config of each run, a seed at a time, so that a sweep cut short is still balanced.
 
     :param suite: A YAML file, or the name of a shipped suite
     :param seeds: In place of the file's: how many, counting from 0, or which
+    :param baselines: Beside the file's: each ``"random"`` or ``"module:function"``
     :param overrides: Config keys to change in every run
     """
     shipped = SHIPPED / "suites" / f"{suite}.yml"
@@ -33,7 +34,13 @@ def load_suite(
         with blamed_on(source, key):
             check_choice("key", key, _KEYS)
     with blamed_on(source, "envs"):
-        envs = _distinct([data["envs"]] if isinstance(data.get("envs"), str) else data.get("envs"), str, "env ids")
+        envs = _envs(data.get("envs"))
+    with blamed_on(source, "baselines"):
+        listed = data.get("baselines") or []
+        rules = [
+            values.check_value("baseline", x, {})
+            for x in [*(listed if isinstance(listed, list) else [listed]), *baselines]
+        ]
     with blamed_on(source, "seeds"):
         seed_list = _seeds(data.get("seeds", DEFAULT_SEEDS) if seeds is None else seeds)
     with blamed_on(source, "hyperparams"):
@@ -45,25 +52,44 @@ def load_suite(
 
     files: dict[Any, ConfigFile] = {}
     configs = []
-    for env_id, (name, setting) in product(envs, settings.items()):
-        changes = shared | setting | overrides | {"name": name}
+    for (env_id, variant), (name, setting) in product(envs, settings.items()):
+        changes: dict[str, Any] = shared | variant | setting | overrides | {"name": name}
+        if variant:
+            changes["env_kwargs"] = {
+                k: v
+                for layer in (shared, variant, setting)
+                for k, v in values.mapping("env_kwargs", layer.get("env_kwargs", {})).items()
+            }
         if "seed" in changes:
             raise ConfigError(f"{source}, setting {name!r}, key 'seed': a suite gives its seeds under 'seeds'")
         conf_file = changes.pop("conf_file", data.get("conf_file"))
-        conf_file = conf_file and path.parent / str(conf_file)
+        conf_file = path.parent / str(conf_file) if conf_file else None
         if conf_file not in files:
             files[conf_file] = ConfigFile(conf_file)
         configs.append(files[conf_file].resolve(env_id, changes, f"{source}, setting {name!r}"))
+    tasks = {task_of(config.env_id, config.settings): config for config in reversed(configs)}
+    configs += [baseline_config(config, rule) for config in tasks.values() for rule in dict.fromkeys(rules)]
     return [config.with_settings(seed=seed) for seed in seed_list for config in configs]
 
 
-def _distinct(items: Any, kind: type, what: str) -> list[Any]:
+def _distinct(items: Any, kind: Any, what: str) -> list[Any]:
     if not isinstance(items, list) or not items or not all(isinstance(item, kind) for item in items):
         raise ValueError(f"expected a list of {what}, got {items!r}")
     # Folders are named after them, and some file systems ignore case.
     if len({str(item).casefold() for item in items}) < len(items):
         raise ValueError(f"the {what} must differ, and by more than case, got {items!r}")
     return items
+
+
+def _envs(envs: Any) -> list[tuple[str, dict[str, Any]]]:
+    """Each is an id, or a mapping from one id to its ``env_kwargs``."""
+    tasks = []
+    for env in _distinct([envs] if isinstance(envs, str) else envs, str | dict, "env ids"):
+        if isinstance(env, dict) and len(env) != 1:
+            raise ValueError(f"write a variant as 'ID: {{argument: value}}', got {env!r}")
+        ((env_id, arguments),) = (env if isinstance(env, dict) else {env: None}).items()
+        tasks.append((str(env_id), {"env_kwargs": values.mapping(env_id, arguments)} if arguments else {}))
+    return tasks
 
 
 def _seeds(seeds: Any) -> list[int]:

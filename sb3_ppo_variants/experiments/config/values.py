@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ppo_variants.algorithms import arguments
 from sb3_ppo_variants.checks import FINITE, Range, check_choice, check_flag, check_integer, check_number
+from sb3_ppo_variants.envs.metrics import REDUCTIONS
 from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS
 from sb3_ppo_variants.experiments.config.expressions import Code, parse
 from sb3_ppo_variants.objectives import OBJECTIVES
@@ -150,14 +151,36 @@ def _stop_reward(key: str, value: Any) -> float | str:
     return value if value == "env" else check_number(f"{key} (or 'env')", as_number(value), FINITE)
 
 
+def _metrics(key: str, value: Any) -> dict[str, str]:
+    """Each ``info`` key with how it is reduced over an episode. A bare name takes its last value."""
+    is_mapping = isinstance(value, dict) or (isinstance(value, str) and "(" in value)
+    metrics = mapping(key, value) if is_mapping else {_text(key, name): "last" for name in _listed(value)}
+    if taken := metrics.keys() & {"r", "l", "t", "reward", "length", "seed", "timestep", "eval", "train"}:
+        raise ValueError(f"the names {sorted(taken)} are taken by the run's own records")
+    return {name: check_choice("reduction", how, REDUCTIONS) for name, how in metrics.items()}
+
+
+def _baseline(key: str, value: Any) -> str:
+    if value != "random" and ":" not in _text(key, value):
+        raise ValueError(f"a baseline is 'random' or 'module:function', got {value!r}")
+    return str(value)
+
+
+def _texts(key: str, value: Any) -> list[str]:
+    return [_text(key, name) for name in _listed(value)]
+
+
 Rule = Callable[[str, Any], Any]
 
 #: Keys that describe the task rather than the learner.
 ENVIRONMENT_KEYS: dict[str, Rule] = {
     "n_timesteps": partial(whole_number, low=1),
     "policy": _policy,
-    "gym_packages": lambda key, value: [_text(key, name) for name in _listed(value)],
+    "gym_packages": _texts,
+    "import_paths": _texts,
     "env_kwargs": mapping,
+    "eval_env_kwargs": mapping,
+    "metrics": _metrics,
     "monitor_kwargs": lambda key, value: options_of(Monitor, mapping(key, value), 2),
     "env_wrapper": _calls,
     "vec_env_wrapper": _calls,
@@ -177,6 +200,10 @@ RUN_KEYS: dict[str, Rule] = {
     "eval_deterministic": check_flag,
     "save_freq": partial(whole_number, low=1),
     "stop_reward": _stop_reward,
+    "best_metric": _text,
+    "minimize": check_flag,
+    "baseline": _baseline,
+    "trained_agent": _text,
 }
 _RULES: dict[str, Rule] = {
     **ENVIRONMENT_KEYS,

@@ -9,6 +9,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from sb3_ppo_variants.errors import ConfigError
@@ -21,7 +22,21 @@ MAX_VALUES = 100_000  # with aliases expanded
 _BARE_WORDS = {"yes": "bool", "no": "bool", "on": "bool", "off": "bool", "none": "null"}
 
 
-def read_mapping(path: Path) -> dict[Any, Any]:
+class _PythonTagsAsData(SafeConstructor):
+    def as_data(self, kind: str, node: Node) -> Any:
+        if isinstance(node, ScalarNode):
+            return kind.removeprefix("name:") if kind.startswith("name:") else node.value
+        if isinstance(node, MappingNode):
+            return self.construct_mapping(node, deep=True)
+        items = self.construct_sequence(node, deep=True)
+        return dict(*items) if kind.endswith("collections.OrderedDict") else tuple(items) if kind == "tuple" else items
+
+
+_PythonTagsAsData.yaml_multi_constructors = {"tag:yaml.org,2002:python/": _PythonTagsAsData.as_data}
+
+
+def read_mapping(path: Path, python_tags_as_data: bool = False) -> dict[Any, Any]:
+    """:param python_tags_as_data: Read what PyYAML dumped of Python objects as plain data, building none of them"""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -31,6 +46,8 @@ def read_mapping(path: Path) -> dict[Any, Any]:
         raise ConfigError(f"{path}: larger than the limit of {MAX_BYTES // 1024} KB")
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = MAX_DEPTH
+    if python_tags_as_data:
+        yaml.Constructor = _PythonTagsAsData
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of reused anchors, which YAML allows

@@ -1,5 +1,6 @@
 """The numbers of a report: scores by task and setting, and aggregates across tasks."""
 
+from collections import defaultdict
 from itertools import combinations
 
 import numpy as np
@@ -12,7 +13,9 @@ _CURVE_POINTS = 100
 
 
 class Comparison:
-    def __init__(self, runs: list[RunResult]) -> None:
+    def __init__(self, runs: list[RunResult], sign: int = 1) -> None:
+        """:param sign: -1 if lower scores are better"""
+        self._sign = sign
         self.runs = runs
         self.envs = list(dict.fromkeys(run.env for run in runs))
         self.settings = list(dict.fromkeys(run.setting for run in runs))
@@ -23,7 +26,9 @@ class Comparison:
             for setting in self.settings if known else ():
                 # A run that diverged before it had any score counts as the task's worst, rather than dropping out.
                 if scores := [
-                    min(known) if run.score is None else run.score for run in ended if run.setting == setting
+                    (min if sign > 0 else max)(known) if run.score is None else run.score
+                    for run in ended
+                    if run.setting == setting
                 ]:
                     self.scores[env, setting] = np.array(scores, float)
         self.means = {key: statistics.mean(scores) for key, scores in self.scores.items()}
@@ -38,6 +43,24 @@ class Comparison:
             (a, b): statistics.probability_of_improvement(comparable[a], comparable[b])
             for a, b in combinations(comparable, 2)
         }
+
+    def metric_means(self) -> dict[tuple[str, str, str], Estimate]:
+        """By task, setting and metric."""
+        values = defaultdict(list)
+        for run in self.runs:
+            for name, value in run.metrics.items() if run.status in ENDED else ():
+                values[run.env, run.setting, name].append(value)
+        return {key: statistics.mean(np.array(each)) for key, each in values.items()}
+
+    def differences_from_baselines(self) -> dict[tuple[str, str, str], Estimate]:
+        """By task, setting and baseline. Runs with one seed are scored on the same episodes, so they are paired."""
+        scored = [run for run in self.runs if run.status in ENDED and run.score is not None]
+        differences = defaultdict(list)
+        for baseline in (run for run in scored if "baseline" in run.entry):
+            for run in (run for run in scored if "baseline" not in run.entry):
+                if (run.env, run.entry.get("seed")) == (baseline.env, baseline.entry.get("seed")):
+                    differences[run.env, run.setting, baseline.setting].append(run.score - baseline.score)  # type: ignore[operator]
+        return {key: statistics.mean(np.array(each)) for key, each in differences.items()}
 
     def curve(self, env: str, setting: str, name: str) -> tuple[np.ndarray, Estimate] | None:
         """One quantity over training, averaged over seeds."""
@@ -58,8 +81,10 @@ class Comparison:
 
     def _normalised(self, env: str, setting: str) -> np.ndarray:
         """0 is the task's worst run, and 1 its best."""
-        everyone = np.concatenate([scores for (task, _), scores in self.scores.items() if task == env])
+        everyone = self._sign * np.concatenate([scores for (task, _), scores in self.scores.items() if task == env])
         spread = np.ptp(everyone)
         return (
-            (self.scores[env, setting] - everyone.min()) / spread if spread else np.ones_like(self.scores[env, setting])
+            (self._sign * self.scores[env, setting] - everyone.min()) / spread
+            if spread
+            else np.ones_like(self.scores[env, setting])
         )

@@ -27,27 +27,44 @@ class Report:
 
 
 def report(
-    directory: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, score: str = "eval"
+    directory: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    score: str = "eval",
+    minimize: bool = False,
 ) -> Report:
     """Compare the runs under a directory.
 
     :param output: The folder to write to; by default, ``report`` inside the directory
-    :param score: ``"eval"`` for each run's final evaluation, or ``"train"`` for its last 100 training episodes
+    :param score: ``"eval"`` for each run's final evaluation, ``"train"`` for its last 100 episodes, or a metric
+    :param minimize: Whether lower scores are better. A config that minimises that metric says so by itself
     """
     root = Path(directory)
-    with blamed_on("report"):
-        check_choice("score", score, SCORES)
     runs, unreadable = read_runs(root, score)
-    comparison = Comparison(runs)
+    with blamed_on("report"):
+        check_choice("score", score, [*SCORES, *dict.fromkeys(name for run in runs for name in run.metrics)])
+    minimize = minimize or any(run.entry.get("minimize") and run.entry.get("best_metric") == score for run in runs)
+    comparison = Comparison(runs, -1 if minimize else 1)
     folder = root / "report" if output is None else Path(output)
     folder.mkdir(parents=True, exist_ok=True)
 
     problems = [_describe(run, root) for run in runs if run.status != "finished"]
     problems += [f"Could not read {message}" for message in unreadable]
+    metrics = list(dict.fromkeys(name for run in runs for name in run.metrics))
     write_csv(
         folder / "runs.csv",
-        ["env", "setting", "seed", "timesteps", "status", "score"],
-        ([run.env, run.setting, run.entry.get("seed"), run.timesteps, run.status, run.score] for run in runs),
+        ["env", "setting", "seed", "timesteps", "status", "score", *metrics],
+        (
+            [
+                run.env,
+                run.setting,
+                run.entry.get("seed"),
+                run.timesteps,
+                run.status,
+                run.score,
+                *map(run.metrics.get, metrics),
+            ]
+            for run in runs
+        ),
     )
     write_csv(
         folder / "scores.csv",
@@ -68,9 +85,10 @@ def _describe(run: RunResult, root: Path) -> str:
 
 
 def _page(comparison: Comparison, score: str, problems: list[str], pictures: dict[str, str]) -> str:
+    meaning = _SCORE_MEANINGS.get(score) or f"the mean {markdown_text(score)} of its final evaluation"
     parts = [
         "# Report",
-        f"{len(comparison.runs)} runs. A run's score is {_SCORE_MEANINGS[score]}. Intervals and bands are 95% "
+        f"{len(comparison.runs)} runs. A run's score is {meaning}. Intervals and bands are 95% "
         "percentile bootstraps over seeds, which are too narrow with fewer than about five.",
         "## Final scores",
         markdown_table(
@@ -78,6 +96,13 @@ def _page(comparison: Comparison, score: str, problems: list[str], pictures: dic
             ([*key, len(comparison.scores[key]), with_interval(mean)] for key, mean in comparison.means.items()),
         ),
     ]
+    for title, column, estimates in (
+        ("Paired differences from baselines", "Baseline", comparison.differences_from_baselines()),
+        ("Metrics", "Metric", comparison.metric_means()),
+    ):
+        if estimates:
+            rows = ([*key, with_interval(estimate)] for key, estimate in estimates.items())
+            parts += [f"## {title}", markdown_table(["Env", "Setting", column, "Mean (interval)"], rows)]
     if problems:
         parts += ["## Runs that did not simply finish", "\n".join(f"- {markdown_text(line)}" for line in problems)]
     if comparison.interquartile_means:

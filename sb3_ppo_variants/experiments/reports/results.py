@@ -9,7 +9,7 @@ import pandas as pd
 
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config import yaml_io
-from sb3_ppo_variants.experiments.config.run_config import BOOKKEEPING_KEYS, label_of
+from sb3_ppo_variants.experiments.config.run_config import BOOKKEEPING_KEYS, label_of, task_of
 from sb3_ppo_variants.experiments.runs import layout
 
 #: The summary's key for each kind of score.
@@ -30,6 +30,7 @@ class RunResult:
     status: str
     timesteps: int
     score: float | None
+    metrics: dict[str, float]
     note: str
     curves: dict[str, pd.Series]  # by timestep: "reward", and each of the traces that the run logged
 
@@ -45,28 +46,34 @@ def read_runs(root: Path, score: str) -> tuple[list[RunResult], list[str]]:
     for folder in folders:
         if folder == root or not folder.name.startswith(layout.FINISHED_PREFIX):
             try:
-                runs.append(_read_run(folder, SCORES[score]))
+                runs.append(_read_run(folder, score))
             except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
                 unreadable.append(str(error) if isinstance(error, ConfigError) else f"{folder}: {error!r}")
     if not runs:
         raise ConfigError(
             unreadable[0] if unreadable else f"{root} holds no runs: there is no {layout.CONFIG} under it"
         )
+    variants = {(run.env, task_of(run.env, run.entry)) for run in runs}
+    for run, name in [
+        (run, task_of(run.env, run.entry)) for run in runs if sum(env == run.env for env, _ in variants) > 1
+    ]:
+        run.env = name
     _separate_unlike_runs(runs)
     _mark_short_and_repeated_runs(runs)
     return runs, unreadable
 
 
-def _read_run(folder: Path, score_key: str) -> RunResult:
+def _read_run(folder: Path, kind: str) -> RunResult:
     ((env, entry),) = yaml_io.read_mapping(folder / layout.CONFIG).items()
     episodes = _read_table(folder / layout.EPISODES, "timestep", ["reward"])
     progress = _read_table(folder / layout.PROGRESS, _STEP, list(_TRACES.values()))
     curves = {"reward": episodes["reward"].dropna().rolling(layout.EPISODE_WINDOW, min_periods=1).mean()}
     curves |= {name: progress[column].dropna() for name, column in _TRACES.items()}
 
-    setting = label_of(entry)
+    setting, metrics = label_of(entry), {}
     if summary := layout.read_summary(folder):
-        status, timesteps, score = summary["status"], summary["num_timesteps"], summary[score_key]
+        status, timesteps, metrics = summary["status"], summary["num_timesteps"], summary.get("metrics", {})
+        score = summary[SCORES[kind]] if kind in SCORES else metrics.get(kind)
         note = summary.get("error", "")
     else:
         error = folder / layout.ERROR
@@ -74,7 +81,7 @@ def _read_run(folder: Path, score_key: str) -> RunResult:
         timesteps, score = int(max([0, *progress.index[-1:], *episodes.index[-1:]])), None
     curves = {name: curve for name, curve in curves.items() if len(curve)}
     entry["n_timesteps"] = int(entry["n_timesteps"])
-    return RunResult(folder, str(env), setting, entry, status, timesteps, score, note, curves)
+    return RunResult(folder, str(env), setting, entry, status, timesteps, score, metrics, note, curves)
 
 
 def _read_table(path: Path, index: str, columns: list[str]) -> pd.DataFrame:

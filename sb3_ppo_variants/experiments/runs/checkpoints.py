@@ -28,7 +28,9 @@ MAX_REPLAY_BYTES = 500_000_000
 class RunState:
     """What a run knows beyond its model."""
 
-    evaluations: list[list[float]] = field(default_factory=list)  # timestep and mean reward
+    evaluations: list[list[float]] = field(default_factory=list)  # timestep and score
+    last_means: dict[str, float] = field(default_factory=dict)  # of the last evaluation: reward and metrics
+    recent_metrics: dict[str, list[float]] = field(default_factory=dict)
     recent_returns: list[float] = field(default_factory=list)
     wall_time: float = 0.0
     eval_time: float = 0.0

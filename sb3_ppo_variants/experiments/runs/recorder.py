@@ -10,6 +10,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import KVWriter, Logger, TensorBoardOutputFormat
 
+from sb3_ppo_variants.envs.episodes import metrics_in
 from sb3_ppo_variants.experiments.runs import checkpoints, layout
 from sb3_ppo_variants.experiments.runs.checkpoints import RunState
 from sb3_ppo_variants.experiments.runs.tables import ProgressWriter, Table
@@ -32,7 +33,7 @@ class Recorder:
         self._started = time.perf_counter() - self.state.wall_time
         self._returns = deque(self.state.recent_returns, layout.EPISODE_WINDOW)
         # The best model vouches for itself: it may be newer than the checkpoint.
-        self.best = (self._saved_state(layout.BEST_MODEL).evaluations or [[0, -math.inf]])[-1]
+        self.best = (self._saved_state(layout.BEST_MODEL).evaluations or [[]])[-1]
 
         writers: list[KVWriter] = [TensorBoardOutputFormat(str(tensorboard))] if tensorboard else []
         if folder:
@@ -59,6 +60,12 @@ class Recorder:
         if not math.isfinite(record["r"]):
             return  # the run is about to end as diverged
         self._returns.append(record["r"])
+        for name, value in metrics_in(record).items():
+            recent = self.state.recent_metrics[name] = [
+                *self.state.recent_metrics.get(name, ())[1 - layout.EPISODE_WINDOW :],
+                value,
+            ]
+            self._model.logger.record(f"rollout/{name}", sum(recent) / len(recent))
         if self._folder:
             # The model counts a step only once the env has returned it.
             row = {
@@ -68,14 +75,16 @@ class Recorder:
             }
             self._episodes.append(row | {key: value for key, value in record.items() if key not in ("r", "l", "t")})
 
-    def add_evaluation(self, reward: float, length: float, seconds: float) -> None:
-        evaluation = [self._model.num_timesteps, reward]
+    def add_evaluation(self, means: dict[str, float], score: float, sign: int, length: float, seconds: float) -> None:
+        evaluation = [self._model.num_timesteps, score]
         self.state.evaluations.append(evaluation)
+        self.state.last_means = means
         self.state.eval_time += seconds
-        self._model.logger.record("eval/mean_reward", reward)
+        for name, value in means.items():
+            self._model.logger.record("eval/mean_reward" if name == "reward" else f"eval/{name}", value)
         self._model.logger.record("eval/mean_ep_length", length)
         self.write_pending_logs()
-        if reward > self.best[1]:
+        if not self.best or sign * score > sign * self.best[1]:
             self.best = evaluation
             self.save(layout.BEST_MODEL)
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ppo_variants.algorithms.agent import load_agent
 from sb3_ppo_variants.checks import check_choice, check_integer
 from sb3_ppo_variants.errors import ConfigError, missing_extra
 from sb3_ppo_variants.experiments.config import values
+from sb3_ppo_variants.experiments.config.building import for_evaluation
+from sb3_ppo_variants.experiments.config.resolve import baseline_config
 from sb3_ppo_variants.experiments.config.run_config import blamed_on
-from sb3_ppo_variants.experiments.runs import layout
-from sb3_ppo_variants.experiments.runs.building import env_spec
+from sb3_ppo_variants.experiments.runs.baselines import Baseline
 from sb3_ppo_variants.experiments.runs.evaluation import Episode, final_seed, play_episodes
-from sb3_ppo_variants.experiments.runs.folder import RunFolder
+from sb3_ppo_variants.experiments.runs.stored import StoredRun
 from sb3_ppo_variants.training.randomness import globals_preserved
 
 
@@ -30,23 +30,23 @@ def evaluate(
     best: bool = False,
     deterministic: bool | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    baseline: str | None = None,
     render: bool = False,
     video: str | os.PathLike[str] | None = None,
 ) -> list[Episode]:
-    """Play episodes with a run's model. The defaults repeat its final evaluation.
+    """Play episodes with the model of a run folder, ours or RL Zoo's. The defaults repeat its final evaluation.
 
     :param seed: The first episode's seed. The others follow it
     :param best: Use ``best_model.zip`` rather than the last model
     :param env_kwargs: Changes to the run's own
+    :param baseline: Play ``"random"`` or ``"module:function"`` on those episodes, in place of the model
     :param render: Show the episodes in a window
     :param video: A ``.gif`` or ``.mp4`` file for the first episode
     """
-    folder = Path(run_dir)
-    config, file = RunFolder(folder).config(), folder / (layout.BEST_MODEL if best else layout.MODEL)
-    if config is None:
-        raise ConfigError(f"{folder} is not a run folder: it has no {layout.CONFIG}")
-    if not file.exists():
-        raise ConfigError(f"{folder} has no {file.name} yet")
+    run = StoredRun.at(Path(run_dir), best)
+    if run.config is None:
+        raise ConfigError(f"{run_dir} is not a run folder, so its env is unknown")
+    config = for_evaluation(run.config)
     with blamed_on("Evaluation"):
         n_episodes = check_integer("episodes", config["final_eval_episodes"] if n_episodes is None else n_episodes, 1)
         seed = check_integer("seed", final_seed(config) if seed is None else seed, 0, 2**32 - 1)
@@ -57,10 +57,11 @@ def evaluate(
             env_kwargs=config.get("env_kwargs", {}) | values.mapping("env_kwargs", env_kwargs or {}) | mode,
             eval_deterministic=config["eval_deterministic"] if deterministic is None else deterministic,
         )
-        env_spec(config)  # imports the run's packages, which the model may need
-        with globals_preserved(th.device("cpu")):
-            th.manual_seed(seed)  # gSDE draws its noise as the policy is built
-            agent = load_agent(file)
+    if baseline:
+        config = baseline_config(config, baseline)
+    with globals_preserved(th.device("cpu")):
+        th.manual_seed(seed)  # gSDE draws its noise as the policy is built
+        agent = Baseline(config) if baseline else run.read().agent()
 
     with ExitStack() as stack:
         # In "human" mode an env draws itself at each step.

@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.errors import RunInterrupted
 from sb3_ppo_variants.experiments.config.run_config import RunConfig
-from sb3_ppo_variants.experiments.runs.evaluation import mean_reward, play_episodes, selection_seed
+from sb3_ppo_variants.experiments.runs.evaluation import means_of, play_episodes, score_of, selection_seed
 from sb3_ppo_variants.experiments.runs.recorder import Recorder
 
 #: The longest time between checkpoints, but for the rollout and update under way.
@@ -38,19 +38,21 @@ class Supervisor(BaseCallback):
         self._stop_reward, self._should_stop, self._on_evaluation = stop_reward, should_stop, on_evaluation
         self._save_freq = config.get("save_freq", -(-config["n_timesteps"] // 10))
 
-    def evaluate(self) -> float:
+    def evaluate(self) -> None:
         """Score the model as it now stands, once."""
         timestep, evaluations = self.model.num_timesteps, self._recorder.state.evaluations
         if not evaluations or evaluations[-1][0] != timestep:
             started, config = time.perf_counter(), self._config
             agent = Agent.from_model(self.model)
             episodes = play_episodes(agent, config, config["eval_episodes"], selection_seed(config), timestep=timestep)
+            means = means_of(episodes)
             length = fmean(episode.length for episode in episodes)
-            self._recorder.add_evaluation(mean_reward(episodes), length, time.perf_counter() - started)
+            self._recorder.add_evaluation(
+                means, score_of(means, config), config.sign, length, time.perf_counter() - started
+            )
             self._progress.set_postfix_str(f"eval {evaluations[-1][1]:.1f}", refresh=False)
             if self._on_evaluation:
                 self._on_evaluation(timestep, evaluations[-1][1])
-        return evaluations[-1][1]
 
     def show_progress(self) -> None:
         self._progress.update(min(self.model.num_timesteps, self._progress.total) - self._progress.n)
@@ -60,14 +62,16 @@ class Supervisor(BaseCallback):
         # SB3 times each `learn` call, and a resumed run's logs should time the run.
         self.model.start_time -= self._recorder.state.wall_time * 1e9
         self.model._num_timesteps_at_start = 0
+        if "trained_agent" in self._config.settings and not self.model.num_timesteps:
+            self.evaluate()  # what the parent scores here, before any training
 
     def _on_rollout_start(self) -> None:
         previous, now = self._previous, self.model.num_timesteps
         self._previous = now
         self.show_progress()
         if (freq := self._config["eval_freq"]) and now // freq > previous // freq:
-            reward = self.evaluate()
-            if self._stop_reward is not None and reward >= self._stop_reward:
+            self.evaluate()
+            if self._stop_reward is not None and self._recorder.state.last_means["reward"] >= self._stop_reward:
                 raise RewardReached
         stopping = self._should_stop is not None and self._should_stop()
         overdue = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS

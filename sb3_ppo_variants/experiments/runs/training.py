@@ -5,8 +5,8 @@ import platform
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,9 +22,12 @@ from tqdm import tqdm
 from sb3_ppo_variants import __version__
 from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.errors import ConfigError, NonFiniteError, missing_extra
+from sb3_ppo_variants.experiments.config import building
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
-from sb3_ppo_variants.experiments.runs import building, checkpoints, layout
-from sb3_ppo_variants.experiments.runs.evaluation import final_seed, mean_reward, play_episodes
+from sb3_ppo_variants.experiments.runs import checkpoints, layout
+from sb3_ppo_variants.experiments.runs.baselines import Baseline
+from sb3_ppo_variants.experiments.runs.evaluation import Episode, final_seed, means_of, play_episodes, score_of
+from sb3_ppo_variants.experiments.runs.fine_tuning import start_from_parent
 from sb3_ppo_variants.experiments.runs.folder import RunFolder
 from sb3_ppo_variants.experiments.runs.recorder import Recorder
 from sb3_ppo_variants.experiments.runs.supervisor import RewardReached, Supervisor
@@ -62,7 +65,7 @@ def train(
     :param tensorboard_log: A folder for TensorBoard's events
     :param should_stop: Asked after each update. True saves a checkpoint and raises ``RunInterrupted``
     :param on_start: Called with the config and the model, new or resumed, before the first step
-    :param on_evaluation: Called with the timestep and the mean reward of each periodic evaluation
+    :param on_evaluation: Called with the timestep and the score of each periodic evaluation
     :raises ConfigError: Before any folder is made, if the config cannot be built or does not fit the folder
     """
     folder = None if run_dir is None else RunFolder(Path(run_dir))
@@ -78,10 +81,15 @@ def train(
         stack.enter_context(_torch_threads(config["n_threads"]))
         stack.enter_context(globals_preserved(th.device("cpu")))
         stop_reward = building.reward_to_stop_at(config)
+        building.check_env(config)
+        if "baseline" in config.settings:
+            return _score_baseline(config, folder)
         set_random_seed(config["seed"])  # an env may draw numbers as it is built
         env = building.build_env(config, config["n_envs"], lambda _, record: recorder.add_episode(record))
         stack.enter_context(closing(env))
         model, callbacks = building.build_model(config, env), building.build_callbacks(config)
+        if "trained_agent" in config.settings and not (folder and (folder.path / layout.MODEL).exists()):
+            config = replace(config, notes=(*config.notes, *start_from_parent(model, config)))
         streams = RandomStreams()
         streams.capture(model.device)
 
@@ -134,30 +142,56 @@ def _learn(
         recorder.write_pending_logs()
         if isinstance(error, NonFiniteError) and config.algorithm.is_ours:
             recorder.save()
-        evaluations = recorder.state.evaluations
-        reached = evaluations[-1][1] if evaluations else recorder.train_mean_reward
-        return {"status": "diverged", "mean_reward": reached, "std_reward": None, "error": str(error)[:500]}
+        reached: dict[str, Any] = {"reward": recorder.train_mean_reward, **recorder.state.last_means}
+        score = reached.get(config.get("best_metric", "reward"))
+        outcome = {"mean_reward": reached.pop("reward"), "std_reward": None, "metrics": reached, "score": score}
+        return {"status": "diverged", **outcome, "error": str(error)[:500]}
+    status = "finished" if model.num_timesteps >= config["n_timesteps"] else "stopped"
+    return {"status": status, **_final_figures(episodes, config)}
+
+
+def _final_figures(episodes: list[Episode], config: RunConfig) -> dict[str, Any]:
+    means = means_of(episodes)
     return {
-        "status": "finished" if model.num_timesteps >= config["n_timesteps"] else "stopped",
-        "mean_reward": mean_reward(episodes),
+        "mean_reward": means["reward"],
         "std_reward": float(np.std([episode.reward for episode in episodes])),
+        "metrics": {name: value for name, value in means.items() if name != "reward"},
+        "score": score_of(means, config),
         "n_eval_episodes": len(episodes),
     }
+
+
+def _score_baseline(config: RunConfig, folder: RunFolder | None) -> Run:
+    """A run that is only its final evaluation."""
+    baseline = Baseline(config)
+    with folder.claimed(config) if folder else nullcontext() as summary:
+        if summary is None:
+            episodes = play_episodes(baseline, config, config["final_eval_episodes"], final_seed(config))
+            summary = _identity(config) | {"num_timesteps": 0, "status": "finished", **_final_figures(episodes, config)}
+            summary |= {"train_mean_reward": summary["mean_reward"], "evaluations": [], "steps_per_second": 0}
+            if folder:
+                folder.write_summary(summary)
+    return Run(config, summary, None)
+
+
+def _identity(config: RunConfig) -> dict[str, Any]:
+    known: dict[str, Any] = {
+        key: config[key]
+        for key in ("algo", "baseline", "trained_agent", "seed", "n_timesteps")
+        if key in config.settings
+    }
+    return {"format_version": layout.FORMAT_VERSION, "env": config.env_id, **known}
 
 
 def _summarise(config: RunConfig, model: BaseAlgorithm, recorder: Recorder, outcome: dict[str, Any]) -> dict[str, Any]:
     wall_time, eval_time = recorder.wall_time, recorder.state.eval_time
     packages = ("stable-baselines3", "torch", "gymnasium", "numpy", "numba")
     return {
-        "format_version": layout.FORMAT_VERSION,
-        "env": config.env_id,
-        "algo": config["algo"],
-        "seed": config["seed"],
-        "n_timesteps": config["n_timesteps"],
+        **_identity(config),
         "num_timesteps": model.num_timesteps,
         **outcome,
         "train_mean_reward": recorder.train_mean_reward,
-        "best": dict(zip(("timestep", "mean_reward"), recorder.best, strict=True)) if recorder.best[0] else None,
+        "best": dict(zip(("timestep", "score"), recorder.best, strict=True)) if recorder.best else None,
         "evaluations": recorder.state.evaluations,
         "wall_time": round(wall_time, 3),
         "eval_time": round(eval_time, 3),

@@ -44,15 +44,18 @@ def retrain(
             raise RuntimeError(f"Retraining failed in {outcome.run_dir}: {outcome.error}")
         summaries.append(summary)
     # As in a report, a run that diverged before it had a score counts as the worst.
-    worst = min((each["mean_reward"] for each in summaries if each["mean_reward"] is not None), default=math.nan)
+    sign = runs[0].sign
+    worst = (min if sign > 0 else max)(
+        (each["score"] for each in summaries if each["score"] is not None), default=math.nan
+    )
 
     finalists = []
     for index, trial in enumerate(chosen):
         own = summaries[index * len(seeds) : (index + 1) * len(seeds)]
-        scores = [worst if summary["mean_reward"] is None else summary["mean_reward"] for summary in own]
+        scores = [worst if summary["score"] is None else summary["score"] for summary in own]
         search_score = trial.value if trial.user_attrs.get("outcome") == "complete" else None
-        estimate, soon = statistics.mean(np.array(scores)), fmean(map(reached_at, own))
+        estimate, soon = statistics.mean(np.array(scores)), fmean(reached_at(summary, sign) for summary in own)
         finalists.append(
             Finalist(trial.number, is_base(trial), configs[trial.number], search_score, scores, estimate, soon)
         )
-    return sorted(finalists, key=lambda each: (-each.estimate.value, each.reached_at, not each.is_base))
+    return sorted(finalists, key=lambda each: (-sign * each.estimate.value, each.reached_at, not each.is_base))

@@ -14,7 +14,7 @@ from sb3_ppo_variants.experiments.reports import statistics
 from sb3_ppo_variants.experiments.reports.plots import STYLE, panels, plain_log_scale
 from sb3_ppo_variants.experiments.reports.text import with_interval, write_csv
 from sb3_ppo_variants.experiments.tuning.finalists import Finalist
-from sb3_ppo_variants.experiments.tuning.plan import is_base, ranked
+from sb3_ppo_variants.experiments.tuning.plan import is_base, ranked, sign_of
 from sb3_ppo_variants.files import write_atomically
 
 
@@ -58,7 +58,7 @@ def verdict(finalists: list[Finalist]) -> str:
         return f"Nothing beat the base config, which scores {score}."
     if winner.estimate.value == base.estimate.value:
         return f"Trial {winner.trial} scores {score}, as the base config does, but gets there sooner."
-    gain = statistics.mean(np.subtract(winner.scores, base.scores))
+    gain = statistics.mean(winner.config.sign * np.subtract(winner.scores, base.scores))
     doubt = "" if gain.low > 0 else ", which may be chance"
     return f"Trial {winner.trial} scores {score}. Its gain over the base config is {with_interval(gain)}{doubt}."
 
@@ -83,7 +83,8 @@ def _history(axes: Any, trials: list[FrozenTrial], complete: list[FrozenTrial]) 
     )
     numbers, scores = [trial.number for trial in complete], [trial.values[0] for trial in complete]
     axes.plot(numbers, scores, "o", markersize=4, label="Complete")
-    axes.step(numbers, np.maximum.accumulate(scores), where="post", label="Best so far")
+    better = np.maximum if sign_of(complete[0]) > 0 else np.minimum
+    axes.step(numbers, better.accumulate(scores), where="post", label="Best so far")
     for trial in filter(is_base, complete):
         axes.axhline(trial.value, color="C2", linestyle="--", label="Base config")
     axes.set(xlabel="Trial", ylabel="Score")
@@ -106,7 +107,7 @@ def _slice(axes: Any, name: str, trials: list[FrozenTrial]) -> None:
 
 
 def _importance(axes: Any, trials: list[FrozenTrial]) -> None:
-    study = optuna.create_study(direction="maximize")
+    study = optuna.create_study(direction="maximize" if sign_of(trials[0]) > 0 else "minimize")
     study.add_trials(trials)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of how few trials there may be

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -39,6 +39,10 @@ class Plan:
     command_id: str
     command_pid: int
 
+    @property
+    def direction(self) -> Literal["maximize", "minimize"]:
+        return "maximize" if self.base.sign > 0 else "minimize"
+
     def config_for(self, drawn: dict[str, Any]) -> RunConfig:
         config = sampling.apply(drawn, self.base, self.space.source)
         return config.with_settings(eval_freq=max(1, config["n_timesteps"] // self.n_evaluations))
@@ -50,7 +54,7 @@ class Plan:
         study = optuna.create_study(
             storage=storage.optuna,
             study_name=self.study_name,
-            direction="maximize",
+            direction=self.direction,
             load_if_exists=True,
             sampler=optuna.samplers.RandomSampler(),  # never asked: each trial's values are enqueued
             pruner=lenient if self.pruning else optuna.pruners.NopPruner(),
@@ -89,18 +93,24 @@ def config_of(trial: FrozenTrial, env_id: str) -> RunConfig:
     return resolve_entry(env_id, trial.user_attrs["config"], f"trial {trial.number}", {}, "")
 
 
+def sign_of(trial: FrozenTrial) -> int:
+    return -1 if trial.user_attrs["config"].get("minimize") else 1
+
+
 def is_base(trial: FrozenTrial) -> bool:
     return trial.user_attrs.get("base", False)
 
 
-def reached_at(summary: dict[str, Any]) -> int:
+def reached_at(summary: dict[str, Any], sign: int) -> int:
     """The first timestep at which a run evaluated as well as it did in the end."""
-    score = summary["mean_reward"]
-    reached = (step for step, reward in summary["evaluations"] if score is not None and reward >= score)
+    score = summary["score"]
+    reached = (step for step, value in summary["evaluations"] if score is not None and sign * value >= sign * score)
     return next(reached, summary["num_timesteps"])
 
 
 def ranked(trials: list[FrozenTrial]) -> list[FrozenTrial]:
     """The complete trials, best first. Of two with the same score, the one that got there sooner is better."""
     complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
-    return sorted(complete, key=lambda trial: (-trial.values[0], trial.user_attrs["reached_at"], trial.number))
+    return sorted(
+        complete, key=lambda trial: (-sign_of(trial) * trial.values[0], trial.user_attrs["reached_at"], trial.number)
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from sb3_ppo_variants.experiments.tuning.plan import COUNTED, Plan, is_base, ranked
+from sb3_ppo_variants.experiments.tuning.plan import COUNTED, Plan, is_base, ranked, sign_of
 from sb3_ppo_variants.training.randomness import derived_seed
 
 Proposal = tuple[dict[str, Any], dict[str, Any]]  # parameters and user attributes
@@ -41,7 +41,7 @@ def _new_parameters(trials: list[FrozenTrial], plan: Plan) -> Proposal | None:
         sampler = optuna.samplers.TPESampler(
             n_startup_trials=_STARTUP_TRIALS, multivariate=True, group=True, constant_liar=True, seed=seed
         )
-    scratch = optuna.create_study(direction="maximize", sampler=sampler)
+    scratch = optuna.create_study(direction=plan.direction, sampler=sampler)
     scratch.add_trials(_as_lessons(trials))
     for _ in range(_MOST_DRAWS):
         trial = scratch.ask()
@@ -62,7 +62,7 @@ def _as_lessons(trials: list[FrozenTrial]) -> list[FrozenTrial]:
             lesson = copy.copy(trial)
             lesson.user_attrs, lesson.system_attrs = {}, {}
             if trial.number in places:
-                lesson.values = [-places[trial.number]]
+                lesson.values = [-sign_of(trial) * places[trial.number]]
             elif trial.user_attrs.get("outcome") in ("diverged", "out of time"):
                 lesson.intermediate_values = {}  # ranks it last, however well it began
             lessons.append(lesson)

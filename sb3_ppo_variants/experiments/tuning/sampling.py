@@ -7,9 +7,9 @@ import optuna
 
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config import values
+from sb3_ppo_variants.experiments.config.building import model_argument
 from sb3_ppo_variants.experiments.config.resolve import resolve_entry
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
-from sb3_ppo_variants.experiments.runs.building import model_argument
 from sb3_ppo_variants.experiments.tuning.space import SearchSpace, SpaceArgument
 
 # A drawn rollout is halved until the budget holds this many.

@@ -98,7 +98,9 @@ class SearchSpace:
 def _known_keys(base: RunConfig) -> list[str]:
     arguments = base.algorithm.defaults
     derived = {"rollout_size": "gae_lambda" in arguments, "value_clipping": "vf_clip_mode" in arguments}
-    environment = [key for key in values.ENVIRONMENT_KEYS if key not in ("n_timesteps", "gym_packages")]
+    environment = [
+        key for key in values.ENVIRONMENT_KEYS if key not in ("n_timesteps", "gym_packages", "import_paths", "metrics")
+    ]
     searchable = [key for key in arguments if key not in ("seed", "device")]
     return [*searchable, *environment, "n_envs", *(key for key in DERIVED_KEYS if derived[key])]
 

@@ -17,8 +17,9 @@ from tqdm import tqdm
 
 from sb3_ppo_variants.checks import POSITIVE, check_integer, check_number
 from sb3_ppo_variants.errors import ConfigError
+from sb3_ppo_variants.experiments.config import building
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
-from sb3_ppo_variants.experiments.runs import building, layout
+from sb3_ppo_variants.experiments.runs import layout
 from sb3_ppo_variants.experiments.tuning import outputs
 from sb3_ppo_variants.experiments.tuning.finalists import Finalist, retrain
 from sb3_ppo_variants.experiments.tuning.plan import COUNTED, Plan, is_base, ranked
@@ -132,6 +133,7 @@ def _check_plan(plan: Plan) -> None:
     config = plan.config_for({})
     building.reward_to_stop_at(config)
     building.build_callbacks(config)
+    building.check_env(config)
     with closing(building.build_env(config, config["n_envs"], lambda *_: None)) as env:
         building.build_model(config.with_settings(seed=None), env)
 

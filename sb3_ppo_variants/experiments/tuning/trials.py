@@ -95,9 +95,9 @@ class _Attempt:
         trial, summaries = self._trial, self._summaries
         steps = sum(summary["num_timesteps"] for summary in summaries) + getattr(self._model, "num_timesteps", 0)
         record = {"outcome": outcome, "steps": steps, "seconds": round(time.monotonic() - self._started, 2)}
-        record |= {"seeds": self._plan.trial_seeds, "scores": [summary["mean_reward"] for summary in summaries]}
+        record |= {"seeds": self._plan.trial_seeds, "scores": [summary["score"] for summary in summaries]}
         if outcome == "complete":
-            record["reached_at"] = fmean(map(reached_at, summaries))
+            record["reached_at"] = fmean(reached_at(summary, self._config.sign) for summary in summaries)
         for key, value in record.items():
             trial.set_user_attr(key, value)
         if outcome == "complete":
@@ -122,13 +122,13 @@ class _Attempt:
                 return "diverged"
         return "complete"
 
-    def _on_evaluation(self, timestep: int, reward: float) -> None:
+    def _on_evaluation(self, timestep: int, score: float) -> None:
         if math.isinf(self._time_limit):
             self._time_limit = self._find_time_limit()
         if not self._summaries:
             # By its number, since trials evaluate at slightly different timesteps.
             number = min(timestep // self._config["eval_freq"], self._plan.n_evaluations)
-            self._report(number, reward, may_prune=timestep < self._config["n_timesteps"])
+            self._report(number, score, may_prune=timestep < self._config["n_timesteps"])
 
     def _report(self, step: int, value: float, may_prune: bool = True) -> None:
         self._trial.report(value, step)
@@ -136,7 +136,7 @@ class _Attempt:
             raise optuna.TrialPruned
 
     def _mean_score(self) -> float:
-        return fmean(summary["mean_reward"] for summary in self._summaries)
+        return fmean(summary["score"] for summary in self._summaries)
 
     def _out_of_time(self) -> bool:
         if is_orphan(self._plan.command_pid):

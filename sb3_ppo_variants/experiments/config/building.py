@@ -1,6 +1,7 @@
 """Turns a config into an env, a model and callbacks. Whatever fails here is blamed on its key."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 from sb3_ppo_variants.algorithms.arguments import SCHEDULED
@@ -16,13 +18,57 @@ from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.envs import registry
 from sb3_ppo_variants.envs.episodes import EpisodeListener
 from sb3_ppo_variants.envs.masks import require_masks, takes_masks
-from sb3_ppo_variants.experiments.config import values
+from sb3_ppo_variants.envs.metrics import EpisodeMetrics
+from sb3_ppo_variants.envs.trial import try_out
+from sb3_ppo_variants.errors import ConfigError
+from sb3_ppo_variants.experiments.config import local_code, values
 from sb3_ppo_variants.experiments.config.expressions import Code, with_code_loaded
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 
+# The side below which NatureCNN's convolutions do not fit.
+_SMALLEST_IMAGE = 36
+
 
 def env_spec(config: RunConfig) -> gym.envs.registration.EnvSpec:
+    local_code.use_paths(config.get("import_paths", ()))
     return registry.find_spec(config.env_id, config.get("gym_packages", ()))
+
+
+def make_one_env(config: RunConfig, fallback_time_limit: int | None = None) -> gym.Env:
+    spec = env_spec(config)
+    if spec.max_episode_steps is None and not registry.is_atari(spec):
+        spec = replace(spec, max_episode_steps=fallback_time_limit)
+    with _building(config, "env_kwargs" if "env_kwargs" in config.settings else None), registry.extras_named(spec):
+        # `check_env` does the checker's work, once, and with errors in place of warnings.
+        env = gym.make(replace(spec, disable_env_checker=True), **with_code_loaded(config.get("env_kwargs", {})))
+    with _building(config, "env_wrapper"), registry.extras_named(spec):
+        env = _wrapped(Monitor(env, **config.get("monitor_kwargs", {})), config.get("env_wrapper", ()))
+    return EpisodeMetrics(env, config["metrics"]) if "metrics" in config.settings else env
+
+
+def for_evaluation(config: RunConfig) -> RunConfig:
+    """As in the Zoo, ``eval_env_kwargs`` take the place of ``env_kwargs``."""
+    if "eval_env_kwargs" not in config.settings:
+        return config
+    settings = {key: value for key, value in config.settings.items() if key != "eval_env_kwargs"}
+    return replace(config, settings=settings | {"env_kwargs": config["eval_env_kwargs"]})
+
+
+def check_env(config: RunConfig) -> None:
+    for variant in (config, *[for_evaluation(config)] * ("eval_env_kwargs" in config.settings)):
+        with closing(make_one_env(variant)) as env, blamed_on(f"A trial of {config.env_id}", errors=Exception):
+            try_out(env, config.get("metrics", ()))
+
+
+def suitable_policy(config: RunConfig) -> str:
+    try:
+        with closing(make_one_env(config)) as env:
+            space = env.observation_space
+    except ConfigError:
+        return "MlpPolicy"  # the config can still be read, and building its run will say what is wrong
+    if isinstance(space, gym.spaces.Dict):
+        return "MultiInputPolicy"
+    return "CnnPolicy" if is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_IMAGE else "MlpPolicy"
 
 
 def build_env(
@@ -32,19 +78,11 @@ def build_env(
     fallback_time_limit: int | None = None,
 ) -> VecEnv:
     """In the Zoo's order: Monitor, ``env_wrapper``, the vector env, ``vec_env_wrapper``, normaliser, frame stack."""
-    spec = env_spec(config)
-    if spec.max_episode_steps is None and not registry.is_atari(spec):
-        spec = replace(spec, max_episode_steps=fallback_time_limit)
-
-    def make_one() -> gym.Env:
-        with _building(config, "env_kwargs" if "env_kwargs" in config.settings else None), registry.extras_named(spec):
-            env = gym.make(spec, **with_code_loaded(config.get("env_kwargs", {})))
-        with _building(config, "env_wrapper"), registry.extras_named(spec):
-            return _wrapped(Monitor(env, **config.get("monitor_kwargs", {})), config.get("env_wrapper", ()))
-
-    env: VecEnv = EpisodeListener(DummyVecEnv([make_one] * n_envs), on_episode)
+    env: VecEnv = EpisodeListener(DummyVecEnv([lambda: make_one_env(config, fallback_time_limit)] * n_envs), on_episode)
     with _building(config, "vec_env_wrapper"):
         env = _wrapped(env, config.get("vec_env_wrapper", ()))
+    if "baseline" in config.settings:
+        return env
     # A replay buffer stores what enters the normaliser, so there the frames must be stacked first.
     off_policy = issubclass(config.algorithm.cls, OffPolicyAlgorithm)
     for wrap in (_stacked, _normalized) if off_policy else (_normalized, _stacked):
@@ -56,6 +94,13 @@ def _normalized(env: VecEnv, config: RunConfig) -> VecEnv:
     if not config["normalize"]:
         return env
     options = {} if config["normalize"] is True else config["normalize"]
+    space = env.observation_space
+    # Only Box observations can be normalised, and a Dict's images are left for its CNN.
+    if isinstance(space, gym.spaces.Dict):
+        keys = [key for key, part in space.items() if isinstance(part, gym.spaces.Box) and not is_image_space(part)]
+        options = ({"norm_obs_keys": keys} if keys else {"norm_obs": False}) | options
+    elif not isinstance(space, gym.spaces.Box):
+        options = {"norm_obs": False} | options
     with _building(config, "normalize"):
         return VecNormalize(env, **options | ({"gamma": config["gamma"]} if "gamma" in config.settings else {}))
 

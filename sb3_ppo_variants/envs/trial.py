@@ -1,0 +1,59 @@
+"""A few steps of an env, to name a wrong key, shape or dtype before it becomes an obscure error in training."""
+
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_ppo_variants.envs.masks import random_action, seeded_actions
+
+_STEPS = 10
+# A metric may come only with an episode's last step, so for those the trial goes on this long.
+_STEPS_FOR_METRICS = 1000
+
+
+def try_out(env: gym.Env, metrics: Collection[str]) -> None:
+    """:raises ValueError: With what is wrong"""
+    result = env.reset(seed=0)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise ValueError("reset() must return (observation, info)")
+    _check_observation(result[0], env.observation_space, "The observation from reset()")
+    actions = seeded_actions(env, 0)
+    seen: set[str] = set()
+    for count in range(1, _STEPS_FOR_METRICS + 1):
+        observation, reward, terminated, truncated, info = env.step(random_action(env, actions))
+        _check_observation(observation, env.observation_space, "The observation from step()")
+        if np.asarray(reward).ndim or np.asarray(reward).dtype.kind not in "biuf":
+            raise ValueError(f"The reward must be one number, got {reward!r}")
+        seen |= info.keys()
+        missing = [name for name in metrics if name not in seen]
+        if (
+            missing
+            and (terminated or truncated)
+            and (nearest := get_close_matches(missing[0], list(map(str, seen)), 1))
+        ):
+            raise ValueError(f"No step of an episode had info[{missing[0]!r}]. Did you mean {nearest[0]!r}?")
+        if terminated or truncated or (count >= _STEPS and not missing):
+            return
+
+
+def _check_observation(value: Any, space: spaces.Space, what: str) -> None:
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping) or value.keys() != space.keys():
+            found = f"the keys {sorted(value)}" if isinstance(value, Mapping) else f"type {type(value).__name__}"
+            raise ValueError(f"{what} has {found}, but observation_space has the keys {sorted(space.keys())}")
+        for key, part in space.items():
+            _check_observation(value[key], part, f"{what}, under key {key!r},")
+    elif space.shape is not None:
+        array = np.asarray(value)
+        if array.shape != space.shape:
+            raise ValueError(f"{what} has shape {array.shape}, but its space {space} has shape {space.shape}")
+        # A vector env casts to the space's dtype. That only rounds a wider float, but it truncates a fraction.
+        fits = array.dtype.kind in "biu" or (
+            array.dtype.kind == "f" and (np.dtype(space.dtype).kind == "f" or not np.any(array % 1))
+        )
+        if not fits:
+            raise ValueError(f"{what} has dtype {array.dtype}, but its space {space} has dtype {space.dtype}")
