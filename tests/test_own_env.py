@@ -103,6 +103,8 @@ def test_metrics_reach_every_output(cli):
     assert "| Toy-v0 | clip | odd\\_age | 9.000 |" in report("run").page.read_text()
     with pytest.raises(ConfigError, match="Did you mean 'odd_age'"):
         train(toy_config(metrics=["oddage"], **MEASURED))
+    with pytest.warns(UserWarning, match="'uptime'.* has no value"):
+        train(toy_config(metrics=["uptime"], n_timesteps=64))
 
 
 def test_a_minimised_metric_picks_the_model_and_drives_tuning(tmp_path):

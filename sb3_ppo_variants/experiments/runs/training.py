@@ -4,6 +4,7 @@ import os
 import platform
 import secrets
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -152,6 +153,8 @@ def _learn(
 
 def _final_figures(episodes: list[Episode], config: RunConfig) -> dict[str, Any]:
     means = means_of(episodes)
+    for name in config.get("metrics", {}).keys() - means.keys():
+        warnings.warn(f"No step of the final evaluation had info[{name!r}], so that metric has no value", stacklevel=2)
     return {
         "mean_reward": means["reward"],
         "std_reward": float(np.std([episode.reward for episode in episodes])),
