@@ -26,6 +26,7 @@ from sb3_ppo_variants.algorithms.masking import MaskedPredictor
 from sb3_ppo_variants.algorithms.persistence import MISSING_STATISTICS, PersistentAlgorithm, lacks_statistics
 from sb3_ppo_variants.envs.masks import takes_masks
 from sb3_ppo_variants.envs.normalizer import normalizers_in
+from sb3_ppo_variants.envs.observations import take_rows
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
 
 # All that building a policy takes. The rest of a model's data may be pickled code that does not load here.
@@ -168,9 +169,7 @@ class _Feed(DummyVecEnv):
         infos: list[dict[str, Any]] = [{} for _ in self.starts]
         # VecFrameStack warns of an episode's end without a final observation, though nothing here reads it.
         for index in self.starts.nonzero()[0]:
-            batch = self.observations
-            final = {key: rows[index] for key, rows in batch.items()} if isinstance(batch, dict) else batch[index]
-            infos[index]["terminal_observation"] = final
+            infos[index]["terminal_observation"] = take_rows(self.observations, index)
         return self.observations, self.buf_rews, self.starts, infos
 
 

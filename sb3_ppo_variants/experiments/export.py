@@ -22,6 +22,7 @@ from sb3_ppo_variants.engines.eager.distributions import Unvalidated
 from sb3_ppo_variants.engines.eager.sequences import can_step_by_cells, processing_with
 from sb3_ppo_variants.envs.masks import group_sizes
 from sb3_ppo_variants.errors import ConfigError, missing_extra
+from sb3_ppo_variants.experiments.config.values import name_and_options
 from sb3_ppo_variants.experiments.runs.stored import StoredRun
 from sb3_ppo_variants.files import write_atomically
 
@@ -66,7 +67,7 @@ def export(
     calls = [
         call for key in ("env_wrapper", "vec_env_wrapper") for call in (run.config.get(key, ()) if run.config else ())
     ]
-    named = [next(iter(call)) if isinstance(call, dict) else call for call in calls]
+    named = [name_and_options(call)[0] for call in calls]
     included = {type(wrapper).__name__ for wrapper in graph.wrappers}
     left_out = [name for name in named if name.rpartition(".")[2] not in included]
     left_out += [name for name in agent.preprocessing.foreign_wrappers if not any(x.endswith(name) for x in left_out)]

@@ -6,9 +6,10 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ppo_variants.engines.eager.distributions import ActionDistribution, Other, describe, inner_distribution
-from sb3_ppo_variants.engines.eager.minibatches import Minibatch, take_rows
+from sb3_ppo_variants.engines.eager.minibatches import Minibatch
 from sb3_ppo_variants.engines.eager.sequences import has_stock_sequence_code, processing_with
 from sb3_ppo_variants.engines.stock import is_library_method
+from sb3_ppo_variants.envs.observations import take_rows
 
 Evaluation = tuple[th.Tensor, th.Tensor, th.Tensor | None]  # values, log-probabilities and entropies
 

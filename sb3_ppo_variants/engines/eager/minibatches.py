@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_ppo_variants.engines import buffers
 from sb3_ppo_variants.engines.eager.sequences import Sequences, padding_for
+from sb3_ppo_variants.envs.observations import take_rows
 
 
 class Minibatch(NamedTuple):
@@ -102,11 +103,6 @@ class Minibatches:
             return stored.long().flatten()
         # sb3-contrib's buffers leave MultiBinary actions as int8, which a Bernoulli cannot take.
         return stored if stored.is_floating_point() else stored.float()
-
-
-def take_rows(arrays: Any, rows: Any) -> Any:
-    """Index an array or a tensor, or each in a dict of them."""
-    return {key: take_rows(array, rows) for key, array in arrays.items()} if isinstance(arrays, dict) else arrays[rows]
 
 
 def to_device(arrays: Any, device: th.device) -> Any:

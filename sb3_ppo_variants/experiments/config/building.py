@@ -55,7 +55,8 @@ def for_evaluation(config: RunConfig) -> RunConfig:
 
 
 def check_env(config: RunConfig) -> None:
-    for variant in (config, *[for_evaluation(config)] * ("eval_env_kwargs" in config.settings)):
+    variants = [config, for_evaluation(config)] if "eval_env_kwargs" in config.settings else [config]
+    for variant in variants:
         with closing(make_one_env(variant)) as env, blamed_on(f"A trial of {config.env_id}", errors=Exception):
             try_out(env, config.get("metrics", ()))
 
@@ -160,7 +161,7 @@ def model_argument(key: str, value: Any) -> Any:
 
 
 def _call(call: str | dict[str, Any], *arguments: Any) -> Any:
-    ((name, options),) = (call if isinstance(call, dict) else {call: {}}).items()
+    name, options = values.name_and_options(call)
     return Code(name).load()(*arguments, **with_code_loaded(options))
 
 

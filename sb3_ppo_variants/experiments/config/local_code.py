@@ -7,6 +7,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from sb3_ppo_variants.experiments.config.values import name_and_options
+
 
 def use_paths(folders: Iterable[str]) -> None:
     """They go last, so that they shadow nothing that is installed."""
@@ -16,7 +18,7 @@ def use_paths(folders: Iterable[str]) -> None:
 def find_paths(env_id: str, settings: Mapping[str, Any]) -> list[str]:
     """The recorded folders, and the current one or the script's if it holds a module that the config names."""
     calls = [call for key in ("env_wrapper", "vec_env_wrapper", "callback") for call in settings.get(key) or ()]
-    names = [*(settings.get("gym_packages") or ()), *(next(iter(c)) if isinstance(c, dict) else c for c in calls)]
+    names = [*(settings.get("gym_packages") or ()), *(name_and_options(call)[0] for call in calls)]
     names += [name for name in (env_id, settings.get("baseline", "")) if ":" in name]
     names += [name for name in (settings.get("policy", ""),) if "." in name]
     names += _class_names(settings.get("policy_kwargs"))

@@ -133,6 +133,11 @@ def _calls(key: str, value: Any) -> list[Any]:
     return calls
 
 
+def name_and_options(call: str | dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The two parts of one checked wrapper or callback."""
+    return next(iter(call.items())) if isinstance(call, dict) else (call, {})
+
+
 def _normalize(key: str, value: Any) -> bool | dict[str, Any]:
     value = parse(value) if isinstance(value, str) else value
     if isinstance(value, dict):

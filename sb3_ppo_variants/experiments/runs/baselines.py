@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ppo_variants.envs.masks import random_action, seeded_actions
+from sb3_ppo_variants.envs.observations import take_rows
 from sb3_ppo_variants.experiments.config import local_code
 from sb3_ppo_variants.experiments.config.expressions import Code
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
@@ -37,11 +38,7 @@ class Baseline:
             actions = []
             for index, each in enumerate(envs):
                 masks = {"action_masks": each.get_wrapper_attr("action_masks")()} if self._takes_masks else {}
-                is_dict = isinstance(observations, dict)
-                observation = (
-                    {key: rows[index] for key, rows in observations.items()} if is_dict else observations[index]
-                )
-                actions.append(self._rule(observation, **masks))
+                actions.append(self._rule(take_rows(observations, index), **masks))
             return np.array(actions).reshape(len(envs), *(env.action_space.shape or ()))
 
         return act

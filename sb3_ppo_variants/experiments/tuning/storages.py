@@ -82,11 +82,14 @@ class Location:
             raise ConfigError(f"The storage cannot be used: {message}") from None
 
 
-def fail_trial(study: optuna.Study, number: int, reason: str) -> None:
+def _trial_id(study: optuna.Study, number: int) -> int:
     storage = study._storage
-    trial_id = storage.get_trial_id_from_study_id_trial_number(storage.get_study_id_from_name(study.study_name), number)
+    return storage.get_trial_id_from_study_id_trial_number(storage.get_study_id_from_name(study.study_name), number)
+
+
+def fail_trial(study: optuna.Study, number: int, reason: str) -> None:
     try:
-        storage.set_trial_user_attr(trial_id, "error", reason)
+        study._storage.set_trial_user_attr(_trial_id(study, number), "error", reason)
         study.tell(number, state=TrialState.FAIL, skip_if_finished=True)
     except optuna.exceptions.UpdateFinishedTrialError:
         pass  # it finished while we were looking
@@ -164,8 +167,7 @@ class _Database:
     @contextmanager
     def vouching_for(self, study: optuna.Study, number: int) -> Iterator[None]:
         # Optuna beats only inside study.optimize, which cannot hold a total across workers.
-        study_id = self.optuna.get_study_id_from_name(study.study_name)
-        trial_id = self.optuna.get_trial_id_from_study_id_trial_number(study_id, number)
+        trial_id = _trial_id(study, number)
         ended = threading.Event()
 
         def beat() -> None:
