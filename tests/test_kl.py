@@ -8,7 +8,8 @@ import torch as th
 from torch import distributions as td
 
 from sb3_ppo_variants.engines.eager.distributions import describe
-from sb3_ppo_variants.engines.fused import layout, startup
+from sb3_ppo_variants.engines.fused import layout
+from sb3_ppo_variants.engines.fused.kernels.jit import KERNELS
 from sb3_ppo_variants.engines.fused.kernels import passes
 
 
@@ -28,7 +29,7 @@ def kl(engine, kind, old, new, old_log_std=(0.0,), new_log_std=(0.0,), groups=No
         result = before.kl_to(describe(torch_distribution(kind, outputs, th.tensor(new_log_std), groups)))
         assert th.autograd.grad(result.sum(), outputs)[0].isfinite().all()
         return result.detach().numpy()
-    startup.load_kernels()
+    KERNELS.load()
     head = np.array([getattr(layout, kind.upper()), 0, *(groups or [old.shape[1]])])
     result = np.empty(len(old), np.float32)
     passes.to_parameters(head, old, layout.NO_MASKS)

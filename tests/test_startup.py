@@ -17,7 +17,7 @@ with event.install_recorder("numba:compile") as compilations:
         PPOVariant("MlpPolicy", env, n_steps=64, objective=objective, engine="fused").learn(64)
 print(len(compilations.buffer))
 """
-NOTICE = "Compiling the fused engine's kernels"
+NOTICE = "Compiling kernels"
 
 
 def test_importing_is_lazy_and_changes_no_global_setting():

@@ -13,10 +13,12 @@ import torch as th
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ppo_variants.algorithms import archive
 from sb3_ppo_variants.algorithms.arguments import SCHEDULED
 from sb3_ppo_variants.checks import check_choice
+from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
 from sb3_ppo_variants.objectives.builtin import OBJECTIVES, Objective, check_options, make_objective
 from sb3_ppo_variants.schedules import current_value
@@ -134,6 +136,14 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Change the env. As in ``load``, one that lacks the model's normaliser gets it."""
         super().set_env(self.get_preprocessing().restore_normalizer(self._wrap_env(env, self.verbose)), force_reset)
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        """As SB3's, with the lean vector env. One that the user made is left as it is."""
+        wrapped = OnPolicyAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        if not isinstance(env, VecEnv):
+            wrapped.unwrapped.__class__ = LeanDummyVecEnv
+        return wrapped
 
     def get_preprocessing(self) -> Preprocessing:
         """The wrappers that turn raw observations into this model's input."""

@@ -10,6 +10,7 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
+from sb3_ppo_variants.envs.lean_normalize import LeanVecNormalize
 from sb3_ppo_variants.errors import NonFiniteError
 
 State = dict[str, Any]
@@ -33,7 +34,7 @@ def state_of(normalizer: VecNormalize) -> State:
 
 
 def rebuild(env: VecEnv, state: State) -> VecNormalize:
-    normalizer = VecNormalize(env, **state["settings"])
+    normalizer = LeanVecNormalize(env, **state["settings"])
     _set_statistics(normalizer, state)
     return normalizer
 

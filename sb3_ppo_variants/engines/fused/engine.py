@@ -7,8 +7,10 @@ import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ppo_variants.engines.fused import startup, support
+from sb3_ppo_variants.engines.fused import support
+from sb3_ppo_variants.engines.fused.blas import blas_threads
 from sb3_ppo_variants.engines.fused.collector import FusedCollector
+from sb3_ppo_variants.engines.fused.kernels.jit import KERNELS
 from sb3_ppo_variants.engines.fused.learner import FusedLearner
 from sb3_ppo_variants.engines.fused.mlp import FusedMlp
 from sb3_ppo_variants.engines.fused.storage import FlatStorage
@@ -22,7 +24,7 @@ class FusedEngine:
     """For a policy that ``support.why_unsupported`` has just passed."""
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
-        startup.load_kernels()
+        KERNELS.load()
         self._policy = policy
         self._storage = FlatStorage(support.parameters_in_use(policy))
 
@@ -48,5 +50,5 @@ class FusedEngine:
     def _mlp(self, max_rows: int) -> Iterator[FusedMlp]:
         self._storage.adopt_weights()
         largest_product = max_rows * max(shape.numel() for shape in self._storage.shapes)
-        with startup.blas_threads(th.get_num_threads() if largest_product >= _WORTH_THREADS else 1):
+        with blas_threads(th.get_num_threads() if largest_product >= _WORTH_THREADS else 1):
             yield FusedMlp(self._policy, self._storage, max_rows)

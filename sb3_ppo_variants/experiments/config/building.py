@@ -11,12 +11,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_ppo_variants.algorithms.arguments import SCHEDULED
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.envs import registry
 from sb3_ppo_variants.envs.episodes import EpisodeListener
+from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv
+from sb3_ppo_variants.envs.lean_normalize import LeanVecNormalize
 from sb3_ppo_variants.envs.masks import require_masks, takes_masks
 from sb3_ppo_variants.envs.metrics import EpisodeMetrics
 from sb3_ppo_variants.envs.trial import try_out
@@ -79,7 +81,8 @@ def build_env(
     fallback_time_limit: int | None = None,
 ) -> VecEnv:
     """In the Zoo's order: Monitor, ``env_wrapper``, the vector env, ``vec_env_wrapper``, normaliser, frame stack."""
-    env: VecEnv = EpisodeListener(DummyVecEnv([lambda: make_one_env(config, fallback_time_limit)] * n_envs), on_episode)
+    env: VecEnv = LeanDummyVecEnv([lambda: make_one_env(config, fallback_time_limit)] * n_envs)
+    env = EpisodeListener(env, on_episode)
     with _building(config, "vec_env_wrapper"):
         env = _wrapped(env, config.get("vec_env_wrapper", ()))
     if "baseline" in config.settings:
@@ -103,7 +106,7 @@ def _normalized(env: VecEnv, config: RunConfig) -> VecEnv:
     elif not isinstance(space, gym.spaces.Box):
         options = {"norm_obs": False} | options
     with _building(config, "normalize"):
-        return VecNormalize(env, **options | ({"gamma": config["gamma"]} if "gamma" in config.settings else {}))
+        return LeanVecNormalize(env, **options | ({"gamma": config["gamma"]} if "gamma" in config.settings else {}))
 
 
 def _stacked(env: VecEnv, config: RunConfig) -> VecEnv:

@@ -1,0 +1,66 @@
+"""How Numba kernels are declared, compiled and cached on disk."""
+
+import hashlib
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from numba.core import event
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Kernels:
+    """Functions that are callable from Python and loaded together.
+
+    :param sources: Every file whose code they use. Numba's cache misses a change to a callee in another file, so each
+        kernel's name carries a digest of them all
+    :param options: For ``numba.njit``
+    """
+
+    def __init__(self, sources: Iterable[Path], **options: Any) -> None:
+        self._digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]
+        self._options = options
+        self._pending: list[tuple[Any, tuple[Any, ...]]] = []
+
+    def declare(self, *argument_types: Any) -> Callable[[Function], Function]:
+        """A decorator for a kernel that takes these argument types only."""
+
+        def decorate(function: Function) -> Function:
+            function.__qualname__ += f"_{self._digest}"
+            dispatcher = numba.njit(no_cfunc_wrapper=True, **self._options)(function)
+            self._pending.append((dispatcher, argument_types))
+            return dispatcher
+
+        return decorate
+
+    def load(self) -> None:
+        while self._pending:
+            dispatcher, argument_types = self._pending[-1]
+            # With no writable folder at all, Numba refuses to cache, and each process compiles for itself.
+            with suppress(RuntimeError):
+                dispatcher.enable_caching()
+            with event.install_listener("numba:compile", _NOTICE):
+                dispatcher.compile(argument_types)
+            dispatcher.disable_compile()
+            self._pending.pop()
+
+
+class _CompileNotice(event.Listener):
+    """Numba raises its compile event only after a cache miss."""
+
+    said = False
+
+    def on_start(self, _: Any) -> None:
+        if not self.said:
+            self.said = True
+            print("Compiling kernels (once on this machine)...", file=sys.stderr, flush=True)
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+_NOTICE = _CompileNotice()
