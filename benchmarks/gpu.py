@@ -36,6 +36,7 @@ class StillImage(gym.Env):
 WORKLOADS = {
     "cnn": ("CnnPolicy", StillImage, 8, {"n_steps": 128, "batch_size": 256, "n_epochs": 4}, 8192),
     "pendulum": ("MlpPolicy", "Pendulum-v1", 1, {}, 2048),
+    "cartpole_64_envs": ("MlpPolicy", "CartPole-v1", 64, {"n_steps": 128, "batch_size": 2048, "n_epochs": 4}, 32_768),
 }
 CONTENDERS = {"sb3": PPO, **{name: partial(PPOVariant, objective=name) for name in ("clip", "adaptive_kl")}}
 

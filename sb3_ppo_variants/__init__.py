@@ -12,12 +12,18 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.algorithms.masking import MaskedEvalCallback as MaskedEvalCallback
     from sb3_ppo_variants.algorithms.masking import evaluate_policy as evaluate_policy
     from sb3_ppo_variants.algorithms.ppo_variant import PPOVariant as PPOVariant
+    from sb3_ppo_variants.envs.envpool_vector import EnvPoolVecEnv as EnvPoolVecEnv
+    from sb3_ppo_variants.envs.gymnasium_vector import GymnasiumVecEnv as GymnasiumVecEnv
+    from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv as LeanDummyVecEnv
+    from sb3_ppo_variants.envs.lean_normalize import LeanVecNormalize as LeanVecNormalize
     from sb3_ppo_variants.errors import ConfigError as ConfigError
     from sb3_ppo_variants.errors import NonFiniteError as NonFiniteError
+    from sb3_ppo_variants.errors import RankError as RankError
     from sb3_ppo_variants.errors import RunInterrupted as RunInterrupted
     from sb3_ppo_variants.experiments.config.resolve import load_config as load_config
     from sb3_ppo_variants.experiments.config.suites import load_suite as load_suite
     from sb3_ppo_variants.experiments.export import export as export
+    from sb3_ppo_variants.experiments.from_recipe import from_recipe as from_recipe
     from sb3_ppo_variants.experiments.reports.report import report as report
     from sb3_ppo_variants.experiments.runs.fine_tuning import fine_tuning_config as fine_tuning_config
     from sb3_ppo_variants.experiments.runs.scoring import evaluate as evaluate
@@ -28,6 +34,7 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.experiments.tuning.study import tune as tune
     from sb3_ppo_variants.experiments.zoo import register_with_rl_zoo as register_with_rl_zoo
     from sb3_ppo_variants.objectives.base import Objective as Objective
+    from sb3_ppo_variants.training.extensions.auxiliary import AuxiliaryLoss as AuxiliaryLoss
 
 __version__ = "0.1.0"
 
@@ -57,6 +64,13 @@ _HOMES = {
     "export": "experiments.export",
     "fine_tuning_config": "experiments.runs.fine_tuning",
     "register_with_rl_zoo": "experiments.zoo",
+    "AuxiliaryLoss": "training.extensions.auxiliary",
+    "RankError": "errors",
+    "LeanDummyVecEnv": "envs.lean_dummy",
+    "LeanVecNormalize": "envs.lean_normalize",
+    "from_recipe": "experiments.from_recipe",
+    "GymnasiumVecEnv": "envs.gymnasium_vector",
+    "EnvPoolVecEnv": "envs.envpool_vector",
 }
 # A star import must work without sb3-contrib.
 __all__ = [name for name, home in _HOMES.items() if home != "algorithms.contrib_forms"]

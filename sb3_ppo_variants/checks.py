@@ -1,6 +1,7 @@
 """Checks of users' values, with errors that quote the value and say what is valid."""
 
 import difflib
+import inspect
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -67,3 +68,7 @@ def check_choice(what: str, value: Any, choices: Collection[str]) -> str:
     nearest = difflib.get_close_matches(str(value).lower(), list(choices), n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise ValueError(f"Unknown {what} {value!r}.{hint} Valid choices: {', '.join(map(repr, choices)) or 'none'}")
+
+
+def option_names(cls: type) -> list[str]:
+    return list(inspect.signature(cls).parameters)

@@ -26,12 +26,12 @@ class Kernels:
         self._options = options
         self._pending: list[tuple[Any, tuple[Any, ...]]] = []
 
-    def declare(self, *argument_types: Any) -> Callable[[Function], Function]:
+    def declare(self, *argument_types: Any, nogil: bool = False) -> Callable[[Function], Any]:
         """A decorator for a kernel that takes these argument types only."""
 
-        def decorate(function: Function) -> Function:
+        def decorate(function: Function) -> Any:
             function.__qualname__ += f"_{self._digest}"
-            dispatcher = numba.njit(no_cfunc_wrapper=True, **self._options)(function)
+            dispatcher = numba.njit(no_cfunc_wrapper=True, nogil=nogil, **self._options)(function)
             self._pending.append((dispatcher, argument_types))
             return dispatcher
 

@@ -30,6 +30,10 @@ class RunInterrupted(Exception):
     """A run was asked to stop. Its checkpoint is saved, and the same call finishes it."""
 
 
+class RankError(RuntimeError):
+    """Another process of a distributed job failed, died, or did not answer in time."""
+
+
 def missing_extra(extra: str, what: str, requirements: str) -> ConfigError:
     return ConfigError(
         f'{what} needs the {extra} extra. In a clone of sb3-ppo-variants run: pip install ".[{extra}]" '

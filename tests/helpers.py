@@ -27,6 +27,7 @@ ACTION_SPACES = {
     "multi_binary": spaces.MultiBinary(3),
 }
 OBJECTIVES = ["clip", "fixed_kl", "adaptive_kl", "unclipped"]
+LATER_OBJECTIVES = ["reverse_kl", "clip_kl", "dual_clip", "asymmetric_clip", "spo"]
 SMALL = {"n_steps": 32, "batch_size": 16, "n_epochs": 3, "seed": 0, "device": "cpu"}
 
 
@@ -72,6 +73,10 @@ def copy_rollout(source, target):
     target.set_parameters(copy.deepcopy(source.get_parameters()))
     for name in ("observations", "actions", "values", "log_probs", "advantages", "returns", "full", "generator_ready"):
         setattr(target.rollout_buffer, name, copy.deepcopy(getattr(source.rollout_buffer, name)))
+    target.rollout_buffer.rewards = source.rollout_buffer.rewards.copy()
+    target.rollout_buffer.episode_starts = source.rollout_buffer.episode_starts.copy()
+    if isinstance(target, PPOVariant):
+        target._rollout_ends = getattr(source, "_rollout_ends", None)
     target.set_logger(Logger(None, []))
 
 

@@ -11,10 +11,13 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ppo_variants import MaskablePPOVariant, NonFiniteError, PPOVariant, RecurrentPPOVariant, load_agent
+from sb3_ppo_variants.engines.eager import graphs
+from sb3_ppo_variants.training.ranks import Ranks
 from tests import test_masks_and_memory as forms
 from tests.helpers import (
     ACTION_SPACES,
     IMAGE,
+    LATER_OBJECTIVES,
     OBJECTIVES,
     VECTOR,
     Calls,
@@ -26,11 +29,13 @@ from tests.helpers import (
     small_model,
     update,
 )
+from tests.test_distributed import check_averaged_gradient, check_whole_run, what_ranks_saw
+from tests.test_engines import MIXED, OTHER_MODELS
 from tests.test_sb3_parity import WHOLE_RUNS
 
 pytestmark = [
     pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA device"),
-    pytest.mark.filterwarnings("ignore:.*(on the GPU|clipped)"),
+    pytest.mark.filterwarnings("ignore:.*(on the GPU|clipped|mini-batch)"),
 ]
 
 
@@ -140,3 +145,77 @@ def test_masked_and_recurrent_kl_updates_match_the_cpus(form, action, monkeypatc
     monkeypatch.setattr(th.backends.cudnn, "enabled", False)
     kwargs = {"objective": "adaptive_kl", **forms.FAST}
     forms.check_same_updates(*(forms.build(form, action, device=device, **kwargs) for device in ("cuda", "cpu")))
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Grows by one with each replay."""
+    names, call = [], graphs.Replay.__call__
+    monkeypatch.setattr(graphs.Replay, "__call__", lambda self, inputs: names.append(id(self)) or call(self, inputs))
+    return names
+
+
+@pytest.mark.parametrize(
+    ("action", "observation", "policy"),
+    [
+        *((action, VECTOR, "MlpPolicy") for action in ACTION_SPACES),
+        ("discrete", IMAGE, "CnnPolicy"),
+        ("box", spaces.Dict(a=VECTOR, b=IMAGE), "MultiInputPolicy"),
+    ],
+)
+def test_a_whole_run_in_cuda_graphs_matches_sb3(action, observation, policy, float32_cudnn, replays):
+    kwargs = {
+        "device": "cuda",
+        "n_epochs": 8,
+        "ent_coef": 0.01,
+        "learning_rate": 1e-4 if policy == "MlpPolicy" else 1e-6,
+    }
+    theirs = small_model(noise_env(action, observation), policy, PPO, **kwargs).learn(128)
+    ours = small_model(noise_env(action, observation), policy, **kwargs).learn(128)
+    assert len(replays) == 2 * (32 + 32)
+    assert_same_training_state(ours, theirs)
+
+
+@pytest.mark.parametrize("case", [*OTHER_MODELS, *LATER_OBJECTIVES, "adaptive_kl"])
+def test_long_updates_match_the_fused_engines(case):
+    kwargs = {"n_epochs": 16, "batch_size": 24} | OTHER_MODELS.get(case, {"objective": case})
+    gpu, cpu = (
+        small_model(noise_env("box", MIXED if case == "dict" else VECTOR), device=device, **kwargs)
+        for device in ("cuda", "cpu")
+    )
+    for _ in range(2):
+        copy_rollout(collect(gpu), cpu)
+        assert update(gpu) == pytest.approx(update(cpu), rel=1e-4, abs=1e-6)
+        assert_same_training_state(gpu, cpu)
+
+
+def test_graphs_do_not_pile_up_in_memory():
+    model = small_model(noise_env("box"), device="cuda", n_epochs=8).learn(64 * 5)
+    before = th.cuda.memory_reserved()
+    model.learn(64 * 50)
+    assert th.cuda.memory_reserved() <= before + 2**25
+
+
+def test_an_auxiliary_network_follows_the_model_between_devices(tmp_path):
+    small_model(noise_env("box"), device="cuda", extensions=["q_assist", "averaged_reference"]).learn(64).save(
+        tmp_path / "model"
+    )
+    for device in ("cpu", "cuda"):
+        model = PPOVariant.load(tmp_path / "model", noise_env("box"), device).learn(64)
+        assert model.extensions[0].parameters()[0].device.type == device
+
+
+def test_two_ranks_train_one_policy(tmp_path):
+    seen = what_ranks_saw(tmp_path, "cuda")
+    check_averaged_gradient(*seen["one_step", "torch"])
+    check_whole_run(*seen["whole_run", "torch"])
+
+
+def test_ranks_with_a_gpu_each_use_nccl():
+    th.distributed.init_process_group("gloo", store=th.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        ranks, tensor = Ranks(), th.arange(3.0, device="cuda")
+        assert (ranks.average([tensor], [0.5]), tensor.tolist()) == ([0.5], [0, 1, 2])
+        assert th.distributed.get_backend(ranks._on_gpus) == "nccl"
+    finally:
+        th.distributed.destroy_process_group()

@@ -40,7 +40,7 @@ class OwnBuffer(RolloutBuffer):
     [
         ({"policy": OwnPolicy}, "OwnPolicy"),
         ({"rollout_buffer_class": OwnBuffer}, "OwnBuffer"),
-        ({"use_sde": True}, "gSDE"),
+        ({"use_sde": True, "policy_kwargs": {"squash_output": True}}, "squashes"),
         ({"policy_kwargs": {"activation_fn": nn.Softplus}}, "Softplus"),
         ({"policy_kwargs": {"activation_fn": lambda: nn.GELU("tanh")}}, "approximate"),
         ({"policy_kwargs": {"optimizer_class": th.optim.SGD}}, "SGD"),

@@ -7,11 +7,17 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from scipy import stats
+from stable_baselines3 import PPO
 from torch import nn
 
+from sb3_ppo_variants import PPOVariant
+from sb3_ppo_variants.engines.fused import learner, mlp
 from tests.helpers import (
     ACTION_SPACES,
+    LATER_OBJECTIVES,
     OBJECTIVES,
+    VECTOR,
+    Calls,
     assert_identical,
     assert_same_training_state,
     collect,
@@ -44,6 +50,97 @@ def test_engines_agree(objective, action, value_clip):
         lambda: noise_env(action), objective=objective, learning_rate=3e-3, ent_coef=0.05, **VALUE_CLIPS[value_clip]
     )
     assert value_clip == "none" or 0.1 < logs["train/value_clip_fraction"] < 1
+
+
+@pytest.mark.parametrize(
+    ("objective", "action"),
+    [*(("reverse_kl", each) for each in ACTION_SPACES), *((each, "box") for each in LATER_OBJECTIVES[1:])],
+)
+def test_engines_agree_on_the_later_objectives(objective, action):
+    options = {"max_ratio": 1.05} if objective == "dual_clip" else None
+    check_engines_agree(lambda: noise_env(action), objective=objective, objective_kwargs=options, learning_rate=3e-3)
+
+
+MIXED = spaces.Dict(z=VECTOR, a=spaces.Discrete(3), m=spaces.MultiDiscrete([2, 4]), b=spaces.MultiBinary(2))
+SDE = {"use_sde": True, "sde_sample_freq": 4, "ent_coef": 0.05}
+OTHER_MODELS = {
+    "sde": SDE,
+    "sde_kl": SDE | {"objective": "fixed_kl"},
+    "sde_reverse_kl": SDE | {"objective": "reverse_kl", "policy_kwargs": {"net_arch": []}},
+    "sde_one_column": SDE | {"policy_kwargs": {"full_std": False}},
+    "sde_expln": SDE | {"objective": "adaptive_kl", "policy_kwargs": {"use_expln": True, "log_std_init": 0.002}},
+    "dict": {"policy": "MultiInputPolicy", "objective": "fixed_kl"},
+    "tanh_mean": {"policy": "MlpTanhPolicy", "objective": "fixed_kl", "policy_kwargs": {"ortho_init": False}},
+    "chunks": SDE | {"n_steps": 150, "batch_size": None, "objective": "fixed_kl"},
+    "chunks_plain": {"n_steps": 150, "batch_size": None, "max_grad_norm": None, "ent_coef": 0.05},
+    "critic": {"critic_learning_rate": 1e-2, "critic_epochs": 5, "target_kl": 0.002},
+    "shorter_critic": {"critic_epochs": 1, "fixed_std": 0.5},
+    "from_returns": {"recompute_advantage": "returns", "standardize_returns": True, "clip_range_vf": 0.1},
+    "from_gae": {"recompute_advantage": "gae", "standardize_returns": True},
+    "averaged": {"extensions": "averaged_reference"},
+    "averaged_kl": {"extensions": "averaged_reference", "objective": "adaptive_kl"},
+    "adaptive_rate": {"extensions": "kl_adaptive_lr", "critic_learning_rate": 1e-3},
+}
+
+
+@pytest.mark.parametrize("case", OTHER_MODELS)
+def test_engines_agree_on_other_models(case):
+    kwargs = {"learning_rate": 3e-3} | OTHER_MODELS[case]
+    check_engines_agree(lambda: noise_env("box", MIXED if case == "dict" else VECTOR), **kwargs)
+
+
+def test_engines_agree_when_features_are_made_in_blocks(monkeypatch):
+    for module in (mlp, learner):
+        monkeypatch.setattr(module, "MAX_FEATURES", 100)
+    check_engines_agree(lambda: noise_env("box", MIXED), policy="MultiInputPolicy", objective="fixed_kl", use_sde=True)
+
+
+@pytest.mark.parametrize("n_envs", [1, 3, 130])
+@pytest.mark.parametrize("case", ["sde", "sde_expln", "dict", "tanh_mean"])
+def test_a_fused_rollout_holds_the_policys_own_outputs(case, n_envs):
+    env = noise_env("box", MIXED if case == "dict" else VECTOR, n_envs)
+    model = collect(small_model(env, engine="fused", **OTHER_MODELS[case] | {"n_steps": 4, "batch_size": 2}))
+    (samples,) = model.rollout_buffer.get()
+    with th.no_grad():
+        values, log_probs, _ = model.policy.evaluate_actions(samples.observations, samples.actions)
+    th.testing.assert_close(
+        (samples.old_values, samples.old_log_prob), (values.flatten(), log_probs), rtol=1e-4, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_gsde_acts_as_sb3_does_from_the_same_matrices(n_envs):
+    # With a callback, both draw their matrices through the policy.
+    ours, theirs = (
+        small_model(noise_env("box", n_envs=n_envs), algorithm=algorithm, **SDE).learn(32 * n_envs, Calls())
+        for algorithm in (PPOVariant, PPO)
+    )
+    assert ours.active_engine == "fused"
+    np.testing.assert_allclose(ours.rollout_buffer.actions, theirs.rollout_buffer.actions, atol=1e-4)
+
+
+def test_gsde_noise_lasts_for_its_period_and_has_its_variance():
+    env = noise_env("box", spaces.Discrete(1), n_envs=64)
+    model = collect(small_model(env, engine="fused", n_steps=64, **SDE))
+    periods = model.rollout_buffer.actions.reshape(16, 4, 64, 3)
+    assert (periods == periods[:, :1]).all()
+    with th.no_grad():
+        normal = model.policy.get_distribution(th.zeros(1)).distribution
+    standardised = (periods[:, 0].reshape(-1, 3) - normal.loc.numpy()) / normal.scale.numpy()
+    assert stats.kstest(standardised.ravel(), "norm").pvalue > 1e-3
+
+
+def test_a_second_thread_changes_nothing_but_the_speed():
+    def run(threads):
+        th.set_num_threads(threads)
+        try:
+            return small_model(
+                batch_size=64, engine="fused", policy_kwargs={"net_arch": [256, 256], "ortho_init": False}
+            ).learn(128)
+        finally:
+            th.set_num_threads(1)
+
+    assert_identical(run(2), run(1))
 
 
 @pytest.mark.parametrize("seed", range(16))

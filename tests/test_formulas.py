@@ -11,16 +11,24 @@ from sb3_ppo_variants.objectives import formulas
 
 compiled_policy_terms = numba.njit(losses.policy_terms)
 compiled_value_terms = numba.njit(losses.value_terms)
-COEFFICIENTS = {formulas.unclipped: (), formulas.clipped: (0.2,), formulas.kl_penalised: (3.0,)}
+COEFFICIENTS = {
+    formulas.unclipped: (),
+    formulas.clipped: (0.2,),
+    formulas.kl_penalised: (3.0,),
+    formulas.clipped_and_penalised: (0.2, 3.0),
+    formulas.dual_clipped: (0.2, 1.6),
+    formulas.asymmetric_clipped: (0.2, 0.28),
+    formulas.simple: (0.2,),
+}
 
 
 def evaluate(path, formula, inputs, coefficients):
     if path == "torch":
         return [float(term) for term in formula(*th.tensor(inputs, dtype=th.float64), *coefficients)]
-    loss = np.zeros(layout.COEFFICIENTS + 1)
+    loss = np.zeros(layout.COEFFICIENTS + 2)
     if formula in formulas.POLICY_FORMULAS:
         loss[layout.POLICY_FORMULA] = formulas.POLICY_FORMULAS.index(formula)
-        loss[layout.COEFFICIENTS :] = coefficients or 0
+        loss[layout.COEFFICIENTS :] = (*coefficients, 0, 0)[:2]
         return list(compiled_policy_terms(loss, *map(float, inputs)))
     loss[layout.VALUE_FORMULA] = formulas.VALUE_FORMULAS.index(formula)
     (loss[layout.CLIP_RANGE_VF],) = coefficients
@@ -39,6 +47,18 @@ def evaluate(path, formula, inputs, coefficients):
         (formulas.clipped, (1.5, -2, 0), (3, 2, 0)),
         (formulas.clipped, (0.5, -2, 0), (1.6, 0, 0)),
         (formulas.kl_penalised, (1.5, 2, 0.1), (-2.7, -2, 3)),
+        (formulas.clipped_and_penalised, (1.1, 2, 0.1), (-1.9, -2, 3)),
+        (formulas.clipped_and_penalised, (1.5, 2, 0.1), (-2.1, 0, 3)),
+        (formulas.dual_clipped, (1.5, -2, 0), (3, 2, 0)),
+        (formulas.dual_clipped, (4, -2, 0), (3.2, 0, 0)),
+        (formulas.dual_clipped, (4, 2, 0), (-2.4, 0, 0)),
+        (formulas.dual_clipped, (0.5, -2, 0), (1.6, 0, 0)),
+        (formulas.asymmetric_clipped, (1.25, 2, 0), (-2.5, -2, 0)),
+        (formulas.asymmetric_clipped, (1.5, 2, 0), (-2.56, 0, 0)),
+        (formulas.asymmetric_clipped, (0.75, -2, 0), (1.6, 0, 0)),
+        (formulas.simple, (1.2, 2, 0), (-2.2, 0, 0)),
+        (formulas.simple, (1.4, 2, 0), (-2, 2, 0)),
+        (formulas.simple, (0.8, -2, 0), (1.8, 0, 0)),
         # (value, old value, target) -> (loss, slope)
         (formulas.squared_error, (4, 5, 10), (36, -12)),
         (formulas.clamped_error, (4, 5, 10), (27.04, 0)),
@@ -53,6 +73,21 @@ def test_values_worked_out_by_hand(path, formula, inputs, expected):
     assert evaluate(path, formula, inputs, COEFFICIENTS.get(formula, (0.2,))) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("rate", "kl", "expected"),
+    [
+        (3e-4, 0.021, 2e-4),
+        (3e-4, 0.02, 3e-4),
+        (3e-4, 0.005, 3e-4),
+        (3e-4, 0.004, 4.5e-4),
+        (9e-3, 0, 1e-2),
+        (1.2e-5, 1, 1e-5),
+    ],
+)
+def test_the_kl_adapted_rate_by_hand(rate, kl, expected):
+    assert formulas.kl_adapted_rate(rate, kl, 0.01, 1.5, 1e-5, 1e-2) == pytest.approx(expected)
+
+
 def clamped(value, old, target):
     return (old + (value - old).clamp(-0.2, 0.2) - target) ** 2
 
@@ -61,6 +96,12 @@ TEXTBOOK = {
     formulas.unclipped: lambda r, a, kl: -r * a,
     formulas.clipped: lambda r, a, kl: -th.min(r * a, r.clamp(0.8, 1.2) * a),
     formulas.kl_penalised: lambda r, a, kl: 3 * kl - r * a,
+    formulas.clipped_and_penalised: lambda r, a, kl: 3 * kl - th.min(r * a, r.clamp(0.8, 1.2) * a),
+    formulas.dual_clipped: lambda r, a, kl: (
+        -th.where(a < 0, th.max(x := th.min(r * a, r.clamp(0.8, 1.2) * a), 1.6 * a), x)
+    ),
+    formulas.asymmetric_clipped: lambda r, a, kl: -th.min(r * a, r.clamp(0.8, 1.28) * a),
+    formulas.simple: lambda r, a, kl: a.abs() * (r - 1) ** 2 / 0.4 - r * a,
     formulas.squared_error: lambda value, old, target: (value - target) ** 2,
     formulas.clamped_error: clamped,
     formulas.max_error: lambda value, old, target: th.max((value - target) ** 2, clamped(value, old, target)),

@@ -9,8 +9,8 @@ from torch import distributions as td
 
 from sb3_ppo_variants.engines.eager.distributions import describe
 from sb3_ppo_variants.engines.fused import layout
-from sb3_ppo_variants.engines.fused.kernels.jit import KERNELS
 from sb3_ppo_variants.engines.fused.kernels import passes
+from sb3_ppo_variants.engines.fused.kernels.jit import KERNELS
 
 
 def torch_distribution(kind, outputs, log_std, groups):
@@ -30,11 +30,13 @@ def kl(engine, kind, old, new, old_log_std=(0.0,), new_log_std=(0.0,), groups=No
         assert th.autograd.grad(result.sum(), outputs)[0].isfinite().all()
         return result.detach().numpy()
     KERNELS.load()
-    head = np.array([getattr(layout, kind.upper()), 0, *(groups or [old.shape[1]])])
+    head = np.array([getattr(layout, kind.upper()), 0, 0, 0, *(groups or [old.shape[1]])])
+    if kind == "categorical":
+        old, new = (
+            describe(torch_distribution(kind, th.tensor(x), None, groups)).log_probs.numpy() for x in (old, new)
+        )
     result = np.empty(len(old), np.float32)
-    passes.to_parameters(head, old, layout.NO_MASKS)
-    passes.to_parameters(head, new, layout.NO_MASKS)
-    passes.kls(head, old, old_log_std, new, new_log_std, result)
+    passes.kls(head, old, old_log_std[None], new, new_log_std[None], result)
     return result
 
 

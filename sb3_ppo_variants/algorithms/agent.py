@@ -24,6 +24,7 @@ from sb3_ppo_variants.algorithms import archive
 from sb3_ppo_variants.algorithms.arguments import choose_device
 from sb3_ppo_variants.algorithms.masking import MaskedPredictor
 from sb3_ppo_variants.algorithms.persistence import MISSING_STATISTICS, PersistentAlgorithm, lacks_statistics
+from sb3_ppo_variants.engines.prediction import Predictor
 from sb3_ppo_variants.envs.masks import takes_masks
 from sb3_ppo_variants.envs.normalizer import normalizers_in
 from sb3_ppo_variants.envs.observations import take_rows
@@ -31,6 +32,7 @@ from sb3_ppo_variants.envs.preprocessing import Preprocessing
 
 # All that building a policy takes. The rest of a model's data may be pickled code that does not load here.
 _NEEDED = ("policy_class", "policy_kwargs", "observation_space", "action_space", "_last_original_obs")
+_ONLY_FOR_TRAINING = ("objective", "ent_coef", "critic_learning_rate", "extensions", "random_streams")
 
 
 def load_agent(path: archive.Location, device: th.device | str = "auto", best: bool = False) -> "Agent":
@@ -54,12 +56,13 @@ class SavedModel:
     parameters: dict[str, Any]
     preprocessing: Preprocessing
     objective: dict[str, Any]  # its name and options, where those are plain data
+    extras: dict[str, Any]  # the rest of our member that holds no code
 
     @classmethod
     def read(cls, path: archive.Location, preprocessing: Preprocessing | None = None) -> "SavedModel":
         """:param preprocessing: For a zip that lacks its own"""
         content = archive.read(path)
-        state = archive.read_state(content, str(path), skip=("objective", "ent_coef", "random_streams"))
+        state = archive.read_state(content, str(path), skip=_ONLY_FOR_TRAINING)
         with zipfile.ZipFile(content) as members:
             saved = json.loads(members.read("data"))
         unused = {key: None for key, value in saved.items() if isinstance(value, dict) and key not in _NEEDED}
@@ -69,14 +72,14 @@ class SavedModel:
         preprocessing = own or preprocessing or Preprocessing(data["observation_space"])
         if lacks_statistics(data, preprocessing):
             raise ValueError(MISSING_STATISTICS)
-        return cls(data, parameters, preprocessing, archive.read_undecoded(content).get("objective", {}))
+        return cls(data, parameters, preprocessing, archive.read_undecoded(content).get("objective", {}), state)
 
     def agent(self, device: th.device | str = "auto") -> "Agent":
         data = self.data
         options = {**data["policy_kwargs"], **({"use_sde": True} if data.get("use_sde") else {})}
         policy = data["policy_class"](data["observation_space"], data["action_space"], ConstantSchedule(0.0), **options)
         policy.load_state_dict(self.parameters["policy"])
-        policy.to(get_device(choose_device(device, type(policy), options, engine="auto")))
+        policy.to(get_device(choose_device(device, type(policy), options, "auto", data["observation_space"])))
         if data.get("use_sde"):
             policy.reset_noise()
         if foreign := self.preprocessing.foreign_wrappers:
@@ -91,7 +94,10 @@ class SavedModel:
 class Agent(MaskedPredictor):
     """Acts on observations as the environment gives them: it normalises, stacks and transposes as training did."""
 
-    def __init__(self, policy: BasePolicy, preprocessing: Preprocessing, use_masking: bool = True) -> None:
+    def __init__(
+        self, policy: BasePolicy, preprocessing: Preprocessing, use_masking: bool = True, engine: str = "auto"
+    ) -> None:
+        self.engine, self._predictor = engine, Predictor()
         self.use_masking = use_masking and takes_masks(type(policy))
         self.policy = policy
         self.preprocessing = preprocessing
@@ -103,7 +109,7 @@ class Agent(MaskedPredictor):
     def from_model(cls, model: BaseAlgorithm) -> "Agent":
         """From a live model, ours or SB3's. It shares the policy, and freezes a copy of the normaliser's statistics."""
         if isinstance(model, PersistentAlgorithm):
-            return cls(model.policy, model.get_preprocessing(), getattr(model, "use_masking", True))
+            return cls(model.policy, model.get_preprocessing(), getattr(model, "use_masking", True), model.engine)
         if model.env is None:
             raise ValueError("This model has no env to take its preprocessing from")
         return cls(model.policy, Preprocessing.of(model.env))
@@ -146,7 +152,7 @@ class Agent(MaskedPredictor):
     def _preprocess(self, batch: Any, n_envs: int, episode_start: Any) -> Any:
         wrappers = self.wrappers_for(n_envs)
         self._feed.observations = batch
-        self._feed.starts = np.broadcast_to(np.asarray(episode_start, bool), n_envs)
+        self._feed.starts = np.full(n_envs, episode_start, bool)
         return wrappers.step_wait()[0]
 
 

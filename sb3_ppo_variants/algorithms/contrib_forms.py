@@ -29,6 +29,7 @@ from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
 from sb3_ppo_variants.policies import maskable_recurrent
 from sb3_ppo_variants.policies.buffers import MaskableRecurrentDictRolloutBuffer, MaskableRecurrentRolloutBuffer
+from sb3_ppo_variants.training.extensions.registry import ExtensionsArgument
 
 SelfMasked = TypeVar("SelfMasked", bound="_Masked")
 
@@ -135,7 +136,7 @@ class MaskablePPOVariant(_Masked):
         normalize_advantage: bool = True,
         ent_coef: float | Schedule = 0.0,
         vf_coef: float = 0.5,
-        max_grad_norm: float = 0.5,
+        max_grad_norm: float | None = 0.5,
         rollout_buffer_class: type[RolloutBuffer] | None = None,
         rollout_buffer_kwargs: dict[str, Any] | None = None,
         target_kl: float | None = None,
@@ -151,6 +152,12 @@ class MaskablePPOVariant(_Masked):
         objective_kwargs: dict[str, Any] | None = None,
         vf_clip_mode: str = "clamp",
         engine: str = "auto",
+        critic_learning_rate: float | Schedule | None = None,
+        critic_epochs: int | None = None,
+        recompute_advantage: str | None = None,
+        standardize_returns: bool = False,
+        fixed_std: float | None = None,
+        extensions: ExtensionsArgument = None,
     ) -> None:
         super().__init__(**_given(locals()))
 
@@ -177,7 +184,7 @@ class RecurrentPPOVariant(_ContribForm):
         normalize_advantage: bool = True,
         ent_coef: float | Schedule = 0.0,
         vf_coef: float = 0.5,
-        max_grad_norm: float = 0.5,
+        max_grad_norm: float | None = 0.5,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         target_kl: float | None = None,
@@ -193,6 +200,12 @@ class RecurrentPPOVariant(_ContribForm):
         objective_kwargs: dict[str, Any] | None = None,
         vf_clip_mode: str = "clamp",
         engine: str = "auto",
+        critic_learning_rate: float | Schedule | None = None,
+        critic_epochs: int | None = None,
+        recompute_advantage: str | None = None,
+        standardize_returns: bool = False,
+        fixed_std: float | None = None,
+        extensions: ExtensionsArgument = None,
     ) -> None:
         super().__init__(**_given(locals()))
 

@@ -26,6 +26,8 @@ def record_update(model: OnPolicyAlgorithm, loss: Loss, report: UpdateReport, mo
     if loss.value_formula is not squared_error:
         values["clip_range_vf"] = loss.clip_range_vf
         values["value_clip_fraction"] = report.means.value_clip_fraction
+    if loss.auxiliary:
+        values["auxiliary_loss"] = report.means.auxiliary_loss
     if report.kl is not None:
         values["kl"] = report.kl
     for key, value in values.items():

@@ -9,6 +9,8 @@ import numpy as np
 from stable_baselines3.common import callbacks, evaluation
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_ppo_variants.engines.eager.sequences import is_recurrent_policy
+from sb3_ppo_variants.engines.prediction import Predictor
 from sb3_ppo_variants.envs.masks import MaskChecker, require_masks
 
 
@@ -16,7 +18,9 @@ class MaskedPredictor:
     """``predict`` for a model or an agent whose policy may take masks."""
 
     policy: Any
+    engine: str
     use_masking: bool
+    _predictor: Predictor
     _mask_source: VecEnv | None = None
 
     def predict(
@@ -39,12 +43,12 @@ class MaskedPredictor:
                     "This policy trained with action masks, and without them it would take illegal actions. Pass "
                     "action_masks, and evaluate with sb3_ppo_variants' evaluate_policy or MaskedEvalCallback."
                 )
-            return self.policy.predict(observation, state, episode_start, deterministic)
+            return self._predictor.predict(self.policy, self.engine, observation, state, episode_start, deterministic)
         if (
             state is None
             and episode_start is not None
             and not np.all(episode_start)
-            and hasattr(self.policy, "lstm_actor")
+            and is_recurrent_policy(self.policy)
         ):
             raise ValueError(
                 "predict got no LSTM state in the middle of an episode. sb3-contrib's masked evaluation drops "
@@ -53,7 +57,9 @@ class MaskedPredictor:
         rows = next(iter(observation.values())) if isinstance(observation, dict) else observation
         n_envs = len(rows) if self.policy.is_vectorized_observation(_as_arrays(observation)) else 1
         legal = MaskChecker(self.policy.action_space).checked(action_masks, n_envs)
-        return self.policy.predict(observation, state, episode_start, deterministic, action_masks=legal)
+        return self._predictor.predict(
+            self.policy, self.engine, observation, state, episode_start, deterministic, legal
+        )
 
 
 def _as_arrays(observation: Any) -> Any:

@@ -3,6 +3,8 @@
 import copy
 import inspect
 import io
+import math
+import os
 import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -17,18 +19,32 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ppo_variants.algorithms import archive
 from sb3_ppo_variants.algorithms.arguments import SCHEDULED
+from sb3_ppo_variants.algorithms.teamwork import Team
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
 from sb3_ppo_variants.objectives.builtin import OBJECTIVES, Objective, check_options, make_objective
 from sb3_ppo_variants.schedules import current_value
+from sb3_ppo_variants.training.extensions.base import Extension
+from sb3_ppo_variants.training.extensions.registry import builtin_name, load_states, make_extensions, states_of
 from sb3_ppo_variants.training.randomness import RandomStreams, derived_seed, globals_preserved
+from sb3_ppo_variants.training.returns import ReturnScale
 
 Model = TypeVar("Model", bound="PersistentAlgorithm")
 
 #: Attributes that go into our member as they are, by the key that they have there.
-_ATTRIBUTES = {"engine": "engine", "vf_clip_mode": "vf_clip_mode", "total_budget": "_total_budget"}
+_ATTRIBUTES = {
+    "total_budget": "_total_budget",
+    **{name: name for name in ("engine", "vf_clip_mode", "critic_learning_rate", "critic_epochs")},
+    **{name: name for name in ("recompute_advantage", "standardize_returns", "fixed_std")},
+}
+#: These go there too, while SB3 gets the nearest value that it understands.
+_SIMPLIFIED = ("ent_coef", "max_grad_norm")
 _NOT_SAVED_BY_SB3 = (
+    "extensions",
+    "_return_scale",
+    "_team",
+    "_predictor",
     "_objective",
     "_engines",
     "_streams",
@@ -38,6 +54,7 @@ _NOT_SAVED_BY_SB3 = (
     "_last_lstm_states",
     "_saved_lstm_states",
     "_mask_source",
+    "_rollout_ends",
 )
 
 MISSING_STATISTICS = (
@@ -49,8 +66,13 @@ MISSING_STATISTICS = (
 class PersistentAlgorithm(OnPolicyAlgorithm):
     """The part of ``PPOVariant`` that keeps a model together with its objective, normaliser and random streams."""
 
+    engine: str
     ent_coef: Any
+    max_grad_norm: Any
+    extensions: list[Extension]
     _objective: Objective
+    _return_scale: ReturnScale
+    _team: Team | None
     _streams: RandomStreams
     _preprocessing: Preprocessing | None  # as loaded; while there is an env, the env's own counts
     _last_lstm_states: Any = None
@@ -61,11 +83,16 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
     ) -> None:
         """Save to a zip that ``PPO.load`` also opens. A failed or interrupted save leaves an earlier file whole.
 
+        Once ranks have trained together, only rank 0 writes to a path.
+
         :param path: A path, to which ``.zip`` is added if it has no suffix, or a binary file
         :param exclude: Further attributes to leave out
         :param include: Attributes to save although SB3 leaves them out by default
         """
+        if self._team and self._team.ranks.rank and isinstance(path, str | os.PathLike):
+            return
         as_sb3 = copy.copy(self)
+        as_sb3.max_grad_norm = math.inf if self.max_grad_norm is None else self.max_grad_norm
         progress = self._current_progress_remaining
         as_sb3.ent_coef = current_value("ent_coef", self.ent_coef, progress, SCHEDULED["ent_coef"])
         content = io.BytesIO()
@@ -73,7 +100,12 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
 
         state = {key: getattr(self, attribute) for key, attribute in _ATTRIBUTES.items()}
         state["objective"] = _pack(self._objective)
-        state["ent_coef"] = self.ent_coef
+        state |= {name: getattr(self, name) for name in _SIMPLIFIED}
+        state["extensions"] = [
+            {name: each.options()} if (name := builtin_name(each)) else each for each in self.extensions
+        ]
+        state["extension_states"] = states_of(self.extensions)
+        state["return_scale"] = self._return_scale
         state["preprocessing"] = self.get_preprocessing().state_dict()
         state["random_streams"] = self._streams.state_dict(self.device)
         if self._last_lstm_states is not None:
@@ -111,10 +143,12 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
             state = archive.read_state(content, str(path), replaced)
 
         overrides = cls._checked_overrides(kwargs)
-        for key, attribute in {**_ATTRIBUTES, "ent_coef": "ent_coef"}.items():
+        for key, attribute in (_ATTRIBUTES | {name: name for name in _SIMPLIFIED}).items():
             if key in replaced or key in state:
                 overrides[attribute] = replaced[key] if key in replaced else state[key]
         overrides["_objective"] = _unpack(state.get("objective"), replaced)
+        overrides["extensions"] = make_extensions((state | replaced).get("extensions"))
+        overrides["_return_scale"] = ReturnScale(*state.get("return_scale", ()))
         overrides["_saved_lstm_states"] = state.get("lstm_states")
         overrides["_requested_device"] = device
         preprocessing = Preprocessing.from_state(state.get("preprocessing"))
@@ -128,6 +162,8 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
             model = super().load(content, env, "cpu", custom_objects, print_system_info, force_reset, **overrides)
             if "seed" not in replaced:
                 model._continue_randomness(state.get("random_streams"))
+        load_states(model.extensions, state.get("extension_states", []))
+        model._hold_std()
         model._align_objective()
         if env is not None and lacks_statistics(vars(model), model.get_preprocessing()):
             warnings.warn(MISSING_STATISTICS, stacklevel=2)
@@ -136,6 +172,8 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """Change the env. As in ``load``, one that lacks the model's normaliser gets it."""
         super().set_env(self.get_preprocessing().restore_normalizer(self._wrap_env(env, self.verbose)), force_reset)
+        if self._team:
+            self._team.seeded = False
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -150,6 +188,9 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         if self.env is not None:
             return Preprocessing.of(self.env)
         return self._preprocessing or Preprocessing(self.observation_space)
+
+    def _hold_std(self) -> None:
+        raise NotImplementedError
 
     def _align_objective(self) -> None:
         raise NotImplementedError

@@ -3,8 +3,10 @@
 import math
 import time
 import warnings
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
@@ -15,27 +17,32 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import FloatSchedule, get_device
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ppo_variants.algorithms.arguments import SCHEDULED, check_hyperparameters, check_policy_kind, choose_device
-from sb3_ppo_variants.algorithms.logs import record_update
+from sb3_ppo_variants.algorithms.arguments import (
+    check_combinations,
+    check_hyperparameters,
+    check_policy_kind,
+    choose_device,
+)
 from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
-from sb3_ppo_variants.checks import NON_NEGATIVE, POSITIVE, Range, check_choice, check_number
+from sb3_ppo_variants.algorithms.teamwork import Team
+from sb3_ppo_variants.algorithms.updates import update
+from sb3_ppo_variants.checks import POSITIVE, Range, check_number
 from sb3_ppo_variants.engines.interface import Engine
+from sb3_ppo_variants.engines.prediction import Predictor
 from sb3_ppo_variants.engines.selection import EngineSelector
-from sb3_ppo_variants.envs.normalizer import normalizers_in, statistics_guarded
+from sb3_ppo_variants.envs.normalizer import statistics_guarded
 from sb3_ppo_variants.errors import NonFiniteError
 from sb3_ppo_variants.objectives import Objective, make_objective
-from sb3_ppo_variants.objectives.formulas import VALUE_CLIP_MODES, squared_error
-from sb3_ppo_variants.objectives.loss import Loss
-from sb3_ppo_variants.schedules import current_value
+from sb3_ppo_variants.policies import bounded
+from sb3_ppo_variants.training.extensions.auxiliary import AuxiliaryLoss
+from sb3_ppo_variants.training.extensions.registry import ExtensionsArgument, make_extensions, set_up
 from sb3_ppo_variants.training.finite import check_batch
 from sb3_ppo_variants.training.randomness import RandomStreams
+from sb3_ppo_variants.training.ranks import join_ranks, own_device
+from sb3_ppo_variants.training.returns import UNSCALED, RolloutEnds
 from sb3_ppo_variants.training.rollout import collect_rollout
-from sb3_ppo_variants.training.update import UpdateSettings, run_update
 
 SelfPPOVariant = TypeVar("SelfPPOVariant", bound="PPOVariant")
-
-# The share of clipped values above which the critic is mostly held back.
-_HEAVY_VALUE_CLIPPING = 0.5
 
 
 class PPOVariant(PersistentAlgorithm):
@@ -46,15 +53,24 @@ class PPOVariant(PersistentAlgorithm):
     :param ent_coef: The entropy coefficient: a number, or a function of the progress remaining (from 1 to 0)
     :param batch_size: None means the whole rollout
     :param clip_range: The ``clip`` objective's epsilon. Under the others it only defines ``train/clip_fraction``
-    :param device: As in SB3, except that ``"auto"`` means the CPU for a stock ``MlpPolicy``
-    :param objective: ``"clip"``, ``"fixed_kl"``, ``"adaptive_kl"``, ``"unclipped"``, or an ``Objective`` (copied)
-    :param objective_kwargs: Options of the named objective. ``fixed_kl``: ``kl_coef``. ``adaptive_kl``: ``kl_coef``,
-        ``desired_kl``, ``band``, ``factor``, ``min_kl_coef`` and ``max_kl_coef``
+    :param max_grad_norm: None means no clipping
+    :param device: As in SB3, except that ``"auto"`` means the CPU for a stock MLP
+    :param objective: ``"clip"``, ``"fixed_kl"``, ``"adaptive_kl"``, ``"unclipped"``, ``"reverse_kl"``, ``"clip_kl"``,
+        ``"dual_clip"``, ``"asymmetric_clip"``, ``"spo"``, or an ``Objective`` (copied)
+    :param objective_kwargs: Options of the named objective, such as ``kl_coef`` and ``desired_kl``
     :param vf_clip_mode: With ``clip_range_vf`` set: ``"clamp"``, SB3's form, or ``"max"``, the pessimistic one
     :param engine: ``"auto"``, ``"torch"``, or ``"fused"``, which raises with the reason if it cannot serve this model
+    :param critic_learning_rate: The critic's own rate, a number or a schedule. ``learning_rate`` is then the actor's
+    :param critic_epochs: The critic's own epochs, which ``target_kl`` does not cut short
+    :param recompute_advantage: Before each epoch, from the current critic: ``"returns"`` takes its values from the
+        fixed returns, and ``"gae"`` runs GAE again
+    :param standardize_returns: Whether the critic learns returns that are standardised over each rollout
+    :param fixed_std: The standard deviation of continuous actions, which is then not learnt
+    :param extensions: Rarer techniques: a name, an ``AuxiliaryLoss`` (copied), a dict from names to their options, or a
+        list of those
     """
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = dict(PPO.policy_aliases)
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = PPO.policy_aliases | bounded.ALIASES
     use_masking = False
     _policy_kind: ClassVar[str] = "plain"
 
@@ -73,7 +89,7 @@ class PPOVariant(PersistentAlgorithm):
         normalize_advantage: bool = True,
         ent_coef: float | Schedule = 0.0,
         vf_coef: float = 0.5,
-        max_grad_norm: float = 0.5,
+        max_grad_norm: float | None = 0.5,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         rollout_buffer_class: type[RolloutBuffer] | None = None,
@@ -91,8 +107,15 @@ class PPOVariant(PersistentAlgorithm):
         objective_kwargs: dict[str, Any] | None = None,
         vf_clip_mode: str = "clamp",
         engine: str = "auto",
+        critic_learning_rate: float | Schedule | None = None,
+        critic_epochs: int | None = None,
+        recompute_advantage: str | None = None,
+        standardize_returns: bool = False,
+        fixed_std: float | None = None,
+        extensions: ExtensionsArgument = None,
     ) -> None:
         self._objective = make_objective(objective, objective_kwargs)
+        self.extensions = make_extensions(extensions)
         super().__init__(
             policy,
             env,
@@ -102,7 +125,7 @@ class PPOVariant(PersistentAlgorithm):
             gae_lambda,
             ent_coef,  # type: ignore[arg-type]
             vf_coef,
-            max_grad_norm,
+            max_grad_norm,  # type: ignore[arg-type]
             use_sde,
             sde_sample_freq,
             rollout_buffer_class,
@@ -124,6 +147,15 @@ class PPOVariant(PersistentAlgorithm):
         self.target_kl = target_kl
         self.vf_clip_mode = vf_clip_mode
         self.engine = engine
+        self.critic_learning_rate = critic_learning_rate
+        self.critic_epochs = critic_epochs
+        self.recompute_advantage = recompute_advantage
+        self.standardize_returns = standardize_returns
+        self.fixed_std = fixed_std
+        self._return_scale = UNSCALED
+        self._rollout_ends: RolloutEnds | None = None
+        self._team = None
+        self._predictor = Predictor()
         self._requested_device = device
         self._total_budget: float | None = None
         self._engines = EngineSelector()
@@ -159,7 +191,7 @@ class PPOVariant(PersistentAlgorithm):
         *,
         total_budget: int | None = None,
     ) -> SelfPPOVariant:
-        """Train, as SB3's ``learn`` does.
+        """Train, as SB3's ``learn`` does. Under torchrun, all ranks train one policy, and steps are counted over all.
 
         :param total_budget: The length of the whole run, when it is split over several calls with
             ``reset_num_timesteps=False``. Schedules then follow the run, not the call. It is remembered, also in a
@@ -169,6 +201,12 @@ class PPOVariant(PersistentAlgorithm):
             raise ValueError("This model has no environment to learn from: pass env to load(), or call set_env()")
         check_number("total_timesteps", total_timesteps, Range(0, infinite=True))
         self._set_budget(total_budget, reset_num_timesteps)
+        if ranks := join_ranks():
+            self._team = self._team if self._team and self._team.ranks is ranks else Team(ranks)
+            total_timesteps = self._team.start(self, total_timesteps, callback)  # type: ignore[assignment]
+            progress_bar = progress_bar and not ranks.rank
+        else:
+            self._team = None
         try:
             with self._streams.lent(self.device):
                 return super().learn(
@@ -185,7 +223,8 @@ class PPOVariant(PersistentAlgorithm):
         started = time.perf_counter()
         self._align_objective()
         with statistics_guarded(env):
-            completed = collect_rollout(self, env, callback, rollout_buffer, n_rollout_steps)
+            collect = partial(collect_rollout, self, env, callback, rollout_buffer, n_rollout_steps)
+            completed = self._team.collect(self, collect) if self._team else collect()
         self.logger.record("time/collect_seconds", time.perf_counter() - started)
         return completed
 
@@ -193,35 +232,38 @@ class PPOVariant(PersistentAlgorithm):
         """Update the policy from the rollout buffer."""
         started = time.perf_counter()
         self.policy.set_training_mode(True)
-        self._scheduled("learning_rate", self.lr_schedule)
-        self._update_learning_rate(self.policy.optimizer)
-        loss = self._current_loss()
-        more_logs = self._objective.logs() | ({"ent_coef": loss.ent_coef} if callable(self.ent_coef) else {})
-        batch_size = self.batch_size or self.n_steps * self.n_envs
-        settings = UpdateSettings(loss, self.n_epochs, batch_size, self.max_grad_norm, self.target_kl)
-
-        report = run_update(
-            self._current_engine(self.rollout_buffer), self.rollout_buffer, settings, self.num_timesteps
-        )
-
-        self._n_updates += report.n_epochs
+        update(self)
         self._align_objective()
-        record_update(self, loss, report, more_logs)
-        self._warn_of_value_clipping(report.means.value_clip_fraction, loss.clip_range_vf)
         self.logger.record("time/update_seconds", time.perf_counter() - started)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As SB3's ``predict``."""
+        return self._predictor.predict(self.policy, self.engine, observation, state, episode_start, deterministic)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None:
             self._streams.capture(self.device)
+            if self._team:
+                self._team.seeded = False
 
     def _setup_model(self) -> None:
         check_hyperparameters(self)
-        self.device = get_device(
-            choose_device(self._requested_device, self.policy_class, self.policy_kwargs, self.engine)
+        space, requested = self.observation_space, self._requested_device
+        self.device = own_device(
+            get_device(choose_device(requested, self.policy_class, self.policy_kwargs, self.engine, space))
         )
         check_policy_kind(self.policy_class, self._policy_kind)
         self._build_policy_and_buffer()
+        check_combinations(self)
+        self._hold_std()
+        set_up(self.extensions, self)
         if self.seed is not None:
             self._streams.capture(self.device)  # past the draws that initialised the weights
         self.clip_range = FloatSchedule(self.clip_range)
@@ -239,8 +281,22 @@ class PPOVariant(PersistentAlgorithm):
             check_batch("observation", self._last_obs, self.num_timesteps)
         return prepared
 
+    @property
+    def _n_ranks(self) -> int:
+        return self._team.ranks.size if self._team else 1
+
+    def _before_acting(self) -> None:
+        self._hold_std()
+        for extension in self.extensions:
+            extension.before_rollout(self.policy)
+
+    def _hold_std(self) -> None:
+        if self.fixed_std is not None:
+            self.policy.log_std.requires_grad_(False).fill_(math.log(self.fixed_std))
+
     def _choose_engine(self, buffer: RolloutBuffer) -> str:
-        return self._engines.choose(self.engine, self.policy, buffer, self._objective, self.verbose)
+        has_auxiliary = any(isinstance(extension, AuxiliaryLoss) for extension in self.extensions)
+        return self._engines.choose(self.engine, self.policy, buffer, self._objective, has_auxiliary, self.verbose)
 
     def _current_engine(self, buffer: RolloutBuffer) -> Engine:
         return self._engines.get(self._choose_engine(buffer), self.policy)
@@ -266,38 +322,5 @@ class PPOVariant(PersistentAlgorithm):
 
     def _align_objective(self) -> None:
         """Tell the objective where the run will stand after one more rollout, at its next update."""
-        next_update = self.num_timesteps + self.n_steps * self.n_envs
+        next_update = self.num_timesteps + self.n_steps * self.n_envs * self._n_ranks
         self._objective.progress_remaining = self._progress_remaining_at(next_update, self._total_timesteps)
-
-    def _scheduled(self, name: str, setting: Any) -> float:
-        return current_value(name, setting, self._current_progress_remaining, SCHEDULED[name])
-
-    def _current_loss(self) -> Loss:
-        self._objective.progress_remaining = self._current_progress_remaining
-        self._objective.clip_range = self._scheduled("clip_range", self.clip_range)
-        value_formula, clip_range_vf = squared_error, math.inf
-        if self.clip_range_vf is not None:
-            value_formula = VALUE_CLIP_MODES[check_choice("vf_clip_mode", self.vf_clip_mode, VALUE_CLIP_MODES)]  # type: ignore[assignment]
-            clip_range_vf = self._scheduled("clip_range_vf", self.clip_range_vf)
-        return Loss(
-            self._objective,
-            value_formula,
-            self._objective.clip_range,
-            clip_range_vf,
-            ent_coef=self._scheduled("ent_coef", self.ent_coef),
-            vf_coef=check_number("vf_coef", self.vf_coef, NON_NEGATIVE),
-            normalize_advantage=self.normalize_advantage,
-        )
-
-    def _warn_of_value_clipping(self, share: float, clip_range_vf: float) -> None:
-        # A schedule that has decayed to nearly nothing clips everything by design.
-        early = self._current_progress_remaining > 0.5 or self._n_updates <= self.n_epochs
-        if share <= _HEAVY_VALUE_CLIPPING or self._warned_of_clipping or not early:
-            return
-        if not any(normalizer.norm_reward for normalizer in normalizers_in(self.env)):
-            self._warned_of_clipping = True
-            warnings.warn(
-                f"clip_range_vf={clip_range_vf:g} clipped {share:.0%} of the value predictions. It is in units of "
-                "return: normalise rewards with VecNormalize, raise it, or leave it at None.",
-                stacklevel=2,
-            )

@@ -8,11 +8,17 @@ from sb3_ppo_variants.cli.common import add_baseline_flag, add_override_flags, o
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", metavar="SUITE", help="a YAML file, or a shipped suite: classic")
+    parser.add_argument(
+        "suite",
+        metavar="SUITE",
+        help="a YAML file, or a shipped suite: classic, recipes, table1, table1_random, same_learning or ant",
+    )
     parser.add_argument("--run-dir", metavar="DIR", type=Path, help="default: runs/ and the suite's name")
     parser.add_argument("--seeds", type=int, metavar="N", help="run seeds 0 to N-1, in place of the suite's")
     parser.add_argument("--n-jobs", type=int, metavar="N", help="worker processes (default: one a core)")
     parser.add_argument("--dask-scheduler", metavar="ADDRESS", help="run on this Dask cluster instead")
+    parser.add_argument("--results", metavar="CSV", help="keep a row a run here, and skip the runs that have one")
+    parser.add_argument("--score", default="eval", help="for --results: eval (default), train, or a metric")
     add_baseline_flag(parser)
     add_override_flags(parser)
     parser.add_argument("--dry-run", action="store_true", help="list the runs, and do nothing else")
@@ -33,7 +39,15 @@ def run(args: argparse.Namespace) -> int:
     for remark in dict.fromkeys(remarks):
         say(remark)
 
-    outcomes = bench(configs, root, args.n_jobs, dask_scheduler=args.dask_scheduler, progress_bar=not args.no_progress)
+    outcomes = bench(
+        configs,
+        root,
+        args.n_jobs,
+        dask_scheduler=args.dask_scheduler,
+        progress_bar=not args.no_progress,
+        results=args.results,
+        score=args.score,
+    )
     for outcome in outcomes:
         if outcome.error:
             print(f"{outcome.status}: {outcome.run_dir}: {outcome.error}")

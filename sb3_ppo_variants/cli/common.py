@@ -42,6 +42,7 @@ def add_override_flags(parser: argparse.ArgumentParser) -> None:
     add_pairs(parser, "-params", "--hyperparams", help="config keys to change, such as learning_rate:lin_3e-4")
     parser.add_argument("--gym-packages", nargs="+", metavar="MODULE", help="modules that register envs")
     parser.add_argument("--num-threads", dest="n_threads", metavar="N", help="threads a run")
+    parser.add_argument("--vec-env", help="dummy (default), subproc, gymnasium or envpool")
     parser.add_argument("--device", help="auto, cpu or cuda")
     parser.add_argument("--no-progress", action="store_true", help="show no progress bar")
 
@@ -64,7 +65,14 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--algo", help="ppo_variant (default), also with _mask, _lstm or _mask_lstm; or ppo, a2c, dqn, trpo"
     )
-    parser.add_argument("--objective", help="clip, fixed_kl, adaptive_kl or unclipped")
+    parser.add_argument(
+        "--objective",
+        help="clip, fixed_kl, adaptive_kl, unclipped, reverse_kl, clip_kl, dual_clip, asymmetric_clip or spo",
+    )
+    parser.add_argument(
+        "--recipe",
+        help="spinning_up, value_clipped, monte_carlo, kl_penalty, soft_old_policy, q_assisted, vanilla_pg or dqn",
+    )
     add_pairs(parser, "--env-kwargs", help="arguments for the env, in place of the entry's")
     add_pairs(parser, "--eval-env-kwargs", help="arguments for the evaluation env (default: the same)")
     parser.add_argument("--metrics", nargs="+", metavar="KEY[:HOW]", help="info keys to record, by last, mean or sum")
@@ -77,6 +85,8 @@ def overrides_from(args: argparse.Namespace, *more_keys: str) -> dict[str, Any]:
     keys = (
         "algo",
         "objective",
+        "recipe",
+        "vec_env",
         "n_timesteps",
         "gym_packages",
         "n_threads",
@@ -95,6 +105,12 @@ def overrides_from(args: argparse.Namespace, *more_keys: str) -> dict[str, Any]:
     return overrides | {key: value for key, value in given.items() if key not in unset}
 
 
+def is_first_rank() -> bool:
+    from sb3_ppo_variants.training.ranks import place_in_job
+
+    return place_in_job()[0] == 0
+
+
 def config_from(args: argparse.Namespace, *more_keys: str) -> Any:
     from sb3_ppo_variants.experiments.config.resolve import ConfigFile
 
@@ -105,7 +121,7 @@ def config_from(args: argparse.Namespace, *more_keys: str) -> Any:
         config = fine_tuning_config(args.trained_agent, args.env, args.conf_file, **overrides)
     else:
         config = ConfigFile(args.conf_file).resolve(args.env, overrides, COMMAND_LINE)
-    for note in config.notes:
+    for note in config.notes if is_first_rank() else ():
         say(note)
     return config
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from sb3_ppo_variants import __version__
 from sb3_ppo_variants.cli import bench, evaluate, export, report, train, tune
 from sb3_ppo_variants.cli.common import exit_on_sigterm, say
-from sb3_ppo_variants.errors import ConfigError, NonFiniteError
+from sb3_ppo_variants.errors import ConfigError, NonFiniteError, RankError
 
 _COMMANDS = {"train": train, "eval": evaluate, "tune": tune, "bench": bench, "report": report, "export": export}
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with exit_on_sigterm(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             return _COMMANDS[args.command].run(args)
-    except (ConfigError, NonFiniteError, OSError) as error:
+    except (ConfigError, NonFiniteError, RankError, OSError) as error:
         print(f"ppo-variants: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:

@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", help="default: DIR/report")
     parser.add_argument("--score", default="eval", help="eval (default), train (the last 100 episodes), or a metric")
     parser.add_argument("--minimize", action="store_true", help="lower scores are better")
+    parser.add_argument("--results", nargs="+", default=[], metavar="CSV", help="add rows that bench --results kept")
     add_baseline_flag(parser)
 
 
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
         from sb3_ppo_variants.experiments.sweeps import add_baselines
 
         add_baselines(args.directory, args.baseline)
-    result = report(args.directory, args.output, args.score, args.minimize)
+    result = report(args.directory, args.output, args.score, args.minimize, args.results)
     means = result.comparison.means
     widths = [max((len(key[column]) for key in means), default=0) for column in (0, 1)]
     for (env, setting), mean in means.items():

@@ -3,11 +3,11 @@
 import argparse
 import signal
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from sb3_ppo_variants.cli.common import add_config_flags, config_from, handling, say
+from sb3_ppo_variants.cli.common import add_config_flags, config_from, handling, is_first_rank, say
 from sb3_ppo_variants.errors import RunInterrupted
 
 _BAR_WIDTH = 40
@@ -44,13 +44,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = config_from(args, "seed", "eval_freq", "eval_episodes", "save_freq", "stop_reward")
     if args.dry_run:
-        print(config.to_yaml(), end="")
+        print(config.to_yaml() if is_first_rank() else "", end="")
         return 0
 
     from sb3_ppo_variants.experiments.runs.folder import new_run_dir
 
+    if not is_first_rank():
+        return _follow(config)
     with nullcontext(args.run_dir) if args.run_dir else new_run_dir(config) as run_dir:
         return _train(config, run_dir, args)
+
+
+def _follow(config: Any) -> int:
+    """Rank 0 decides when to stop, and reports. This rank ends well, since torchrun would kill rank 0 otherwise."""
+    from sb3_ppo_variants.experiments.runs.training import train
+
+    with handling(lambda _: None, signal.SIGINT, signal.SIGTERM), suppress(RunInterrupted):
+        train(config)
+    return 0
 
 
 def _train(config: Any, run_dir: Path, args: argparse.Namespace) -> int:

@@ -11,7 +11,13 @@ max_grad_norm: {low: 0.3, high: 5.0, log: true}
 policy_kwargs.net_arch: {choices: [[64, 64], [128, 128]], when: {policy: [MlpPolicy, MultiInputPolicy]}}
 policy_kwargs.activation_fn: {choices: [nn.Tanh, nn.ReLU], when: {policy: [MlpPolicy, MultiInputPolicy]}}
 
-clip_range: {low: 0.1, high: 0.4, when: {objective: clip}}
-objective_kwargs.kl_coef: {low: 0.1, high: 10.0, log: true, when: {objective: fixed_kl}}
+clip_range: {low: 0.1, high: 0.4, when: {objective: [clip, clip_kl, dual_clip]}}
+objective_kwargs.kl_coef: {low: 0.1, high: 10.0, log: true, when: {objective: [fixed_kl, reverse_kl, clip_kl]}}
 objective_kwargs.desired_kl: {low: 0.002, high: 0.05, log: true, when: {objective: adaptive_kl}}
+objective_kwargs.max_ratio: {low: 1.5, high: 10.0, log: true, when: {objective: dual_clip}}
+objective_kwargs.clip_low: {low: 0.1, high: 0.4, when: {objective: asymmetric_clip}}
+objective_kwargs.clip_high: {low: 0.1, high: 0.6, when: {objective: asymmetric_clip}}
+objective_kwargs.epsilon: {low: 0.05, high: 0.5, log: true, when: {objective: spo}}
+extensions.kl_adaptive_lr.desired_kl: {low: 0.002, high: 0.05, log: true, when: {extensions: kl_adaptive_lr}}
+extensions.averaged_reference.tau: {low: 0.1, high: 1.0, when: {extensions: averaged_reference}}
 clip_range_vf: {low: 0.1, high: 100.0, log: true, when: {value_clipping: [clamp, max]}}

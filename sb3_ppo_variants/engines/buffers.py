@@ -1,6 +1,7 @@
 """Direct access to SB3's own rollout buffers, whose samples do not say which rows they came from."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
@@ -10,16 +11,17 @@ from sb3_ppo_variants.engines.stock import customisation, optional_classes
 LSTM_FIELDS = ("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf")
 
 
-def flat_classes() -> tuple[type, ...]:
-    """The stock buffers that ``add`` can fill: feed-forward, with one array of observations."""
-    return RolloutBuffer, *optional_classes("sb3_contrib.common.maskable.buffers", "MaskableRolloutBuffer")
+def feed_forward_classes() -> tuple[type, ...]:
+    """The stock buffers that ``add`` can fill."""
+    maskable = optional_classes(
+        "sb3_contrib.common.maskable.buffers", "MaskableRolloutBuffer", "MaskableDictRolloutBuffer"
+    )
+    return RolloutBuffer, DictRolloutBuffer, *maskable
 
 
 def is_stock(buffer: RolloutBuffer) -> bool:
     classes = (
-        *flat_classes(),
-        DictRolloutBuffer,
-        *optional_classes("sb3_contrib.common.maskable.buffers", "MaskableDictRolloutBuffer"),
+        *feed_forward_classes(),
         *optional_classes(
             "sb3_contrib.common.recurrent.buffers", "RecurrentRolloutBuffer", "RecurrentDictRolloutBuffer"
         ),
@@ -36,26 +38,33 @@ def is_recurrent(buffer: RolloutBuffer) -> bool:
 
 def add(
     buffer: RolloutBuffer,
-    observations: np.ndarray,
-    actions: np.ndarray,
+    observations: Any,
     rewards: np.ndarray,
     episode_starts: np.ndarray,
-    values: np.ndarray,
-    log_probs: np.ndarray,
     action_masks: np.ndarray | None = None,
+    lstm_states: None = None,
 ) -> None:
-    """``RolloutBuffer.add`` for arrays, without its six spare copies."""
+    """``RolloutBuffer.add`` without its spare copies, for all of a step but the policy's outputs."""
     step = buffer.pos
-    buffer.observations[step] = observations if observations.ndim > 1 else observations[:, None]
-    buffer.actions[step] = actions if actions.ndim == 2 else actions.reshape(buffer.n_envs, -1)
+    if isinstance(observations, dict):
+        for key, stored in buffer.observations.items():  # type: ignore[attr-defined]
+            stored[step] = observations[key] if observations[key].ndim > 1 else observations[key][:, None]
+    else:
+        buffer.observations[step] = observations if observations.ndim > 1 else observations[:, None]
     buffer.rewards[step] = rewards
     buffer.episode_starts[step] = episode_starts
-    buffer.values[step] = values.ravel()
-    buffer.log_probs[step] = log_probs
     if action_masks is not None:
         buffer.action_masks[step] = action_masks  # type: ignore[attr-defined]
     buffer.pos = step + 1
     buffer.full = step + 1 == buffer.buffer_size
+
+
+def add_outputs(buffer: RolloutBuffer, actions: np.ndarray, values: np.ndarray, log_probs: np.ndarray) -> None:
+    """The rest of the step that ``add`` is about to end."""
+    step = buffer.pos
+    buffer.actions[step] = actions if actions.ndim == 2 else actions.reshape(buffer.n_envs, -1)
+    buffer.values[step] = values.ravel()
+    buffer.log_probs[step] = log_probs
 
 
 def flatten(buffer: RolloutBuffer) -> int:

@@ -27,10 +27,17 @@ class EngineSelector:
         return type(self), ()
 
     def choose(
-        self, requested: str, policy: ActorCriticPolicy, buffer: RolloutBuffer, objective: Objective, verbose: int
+        self,
+        requested: str,
+        policy: ActorCriticPolicy,
+        buffer: RolloutBuffer,
+        objective: Objective,
+        has_auxiliary: bool,
+        verbose: int,
     ) -> str:
         """``"fused"`` or ``"torch"``."""
         reason = 'engine="torch" was asked for' if requested == "torch" else why_unsupported(policy, buffer, objective)
+        reason = reason or ("extensions holds an auxiliary loss" if has_auxiliary else None)
         if reason and requested == "fused":
             raise ValueError(f'engine="fused" cannot serve this model: {reason}. Use engine="auto".')
         announcement = f"Using the torch engine: {reason}" if reason else "Using the fused engine"

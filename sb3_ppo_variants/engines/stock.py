@@ -16,10 +16,14 @@ def customisation(instance: Any, classes: Collection[type]) -> str | None:
         return f"is a {cls.__module__}.{cls.__qualname__}"
     for name in vars(instance).keys() & _methods(cls):
         return f"has its own {name}()"
-    for name in _METHODS_THAT_COMPUTE & _methods(cls):
+    for name in methods_that_compute(cls):
         if not is_library_method(instance, name):
             return f"has a patched {cls.__name__}.{name}()"
     return None
+
+
+def methods_that_compute(cls: type) -> frozenset[str]:
+    return _METHODS_THAT_COMPUTE & _methods(cls)
 
 
 def is_library_method(instance: Any, name: str) -> bool:
@@ -55,7 +59,8 @@ _METHODS_THAT_COMPUTE = frozenset(
     {
         *("forward", "forward_actor", "forward_critic", "extract_features", "_get_action_dist_from_latent"),
         *("evaluate_actions", "predict_values", "get_distribution"),
-        *("proba_distribution", "get_actions", "sample", "log_prob", "entropy", "apply_masking"),
+        *("proba_distribution", "get_actions", "sample", "log_prob", "entropy", "apply_masking", "mode"),
+        *("predict", "_predict", "obs_to_tensor", "get_std", "get_noise", "sample_weights", "reset_noise"),
         *("add", "get", "_get_samples", "to_torch", "compute_returns_and_advantage"),
         *("step", "_on_step"),
     }

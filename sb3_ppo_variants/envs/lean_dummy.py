@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+_PLAIN: Any = None  # SB3's key for observations that are not a Dict or a Tuple
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), *(np.dtype(code).type for code in "?bhilqBHILQefd")})
 
 
@@ -16,7 +17,7 @@ class LeanDummyVecEnv(DummyVecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         rewards, dones, infos, actions = self.buf_rews, self.buf_dones, self.buf_infos, self.actions
-        stacked: Any = self.buf_obs.get(None)  # None for Dict and Tuple observations
+        stacked: Any = self.buf_obs.get(_PLAIN)
         for index, env in enumerate(self.envs):
             observation, rewards[index], terminated, truncated, info = env.step(actions[index])
             # Some envs reuse their dict, or the arrays in it.
@@ -36,8 +37,8 @@ class LeanDummyVecEnv(DummyVecEnv):
         copies: Any = self.buf_obs.copy()
         for key, array in copies.items():
             copies[key] = array.copy()
-        if None in copies:
-            return copies[None]
+        if _PLAIN in copies:
+            return copies[_PLAIN]
         return tuple(copies.values()) if isinstance(self.observation_space, spaces.Tuple) else copies
 
 

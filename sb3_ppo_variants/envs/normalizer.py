@@ -35,7 +35,7 @@ def state_of(normalizer: VecNormalize) -> State:
 
 def rebuild(env: VecEnv, state: State) -> VecNormalize:
     normalizer = LeanVecNormalize(env, **state["settings"])
-    _set_statistics(normalizer, state)
+    set_statistics(normalizer, state)
     return normalizer
 
 
@@ -51,7 +51,7 @@ def fill_in(normalizer: VecNormalize, state: State) -> None:
     pairs = list(zip(own, saved, strict=True))
     # A reset alone counts a few observations, but no return.
     if normalizer.ret_rms.count < 1 and all(rms.count <= moments["count"] for rms, moments in pairs):
-        _set_statistics(normalizer, state)
+        set_statistics(normalizer, state)
         normalizer.clip_obs, normalizer.epsilon = state["settings"]["clip_obs"], state["settings"]["epsilon"]
     elif not all(np.allclose(rms.mean, old["mean"]) and np.allclose(rms.var, old["var"]) for rms, old in pairs):
         warnings.warn(
@@ -59,6 +59,23 @@ def fill_in(normalizer: VecNormalize, state: State) -> None:
             "Pass the env without it, or with a new one, to use the model's.",
             stacklevel=2,
         )
+
+
+def pooled(start: State, ends: list[State]) -> State:
+    """The statistics that one normaliser would have, had it seen all that several saw since they stood at ``start``."""
+
+    def pool(base: State, parts: list[State]) -> State:
+        # Sums about the common mean, so that nothing large cancels.
+        count = base["count"] + sum(part["count"] - base["count"] for part in parts)
+        shift = sum(part["count"] * (part["mean"] - base["mean"]) for part in parts) / count
+        squares = sum(part["count"] * (part["var"] + (part["mean"] - base["mean"]) ** 2) for part in parts)
+        var = (squares - (len(parts) - 1) * base["count"] * base["var"]) / count - shift**2
+        return {"mean": np.array(base["mean"] + shift), "var": np.array(np.maximum(var, 0)), "count": count}
+
+    observations = [
+        pool(base, [end["observations"][i] for end in ends]) for i, base in enumerate(start["observations"])
+    ]
+    return start | {"observations": observations, "returns": pool(start["returns"], [end["returns"] for end in ends])}
 
 
 @contextmanager
@@ -69,7 +86,7 @@ def statistics_guarded(env: VecEnv) -> Iterator[None]:
         yield
     except NonFiniteError:
         for normalizer, state in states:
-            _set_statistics(normalizer, state)
+            set_statistics(normalizer, state)
         raise
 
 
@@ -84,7 +101,7 @@ def _moments(rms: RunningMeanStd) -> State:
     return {"mean": np.array(rms.mean), "var": np.array(rms.var), "count": float(rms.count)}
 
 
-def _set_statistics(normalizer: VecNormalize, state: State) -> None:
+def set_statistics(normalizer: VecNormalize, state: State) -> None:
     targets = [*_observation_moments(normalizer), normalizer.ret_rms]
     for rms, moments in zip(targets, [*state["observations"], state["returns"]], strict=True):
         rms.mean, rms.var, rms.count = moments["mean"].copy(), moments["var"].copy(), moments["count"]

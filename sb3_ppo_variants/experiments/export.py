@@ -19,7 +19,7 @@ from torch import nn
 
 from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.engines.eager.distributions import Unvalidated
-from sb3_ppo_variants.engines.eager.sequences import can_step_by_cells, processing_with
+from sb3_ppo_variants.engines.eager.sequences import can_step_by_cells, is_recurrent_policy, processing_with
 from sb3_ppo_variants.envs.masks import group_sizes
 from sb3_ppo_variants.errors import ConfigError, missing_extra
 from sb3_ppo_variants.experiments.config.values import name_and_options
@@ -183,7 +183,7 @@ class _Graph(nn.Module):
         return f"{key}_frames{earlier or ''}"
 
     def _is_recurrent(self) -> bool:
-        return hasattr(self.policy, "lstm_actor")
+        return is_recurrent_policy(self.policy)
 
 
 def _lstm_step(features: th.Tensor, state: Any, _: Any, lstm: nn.LSTM) -> tuple[th.Tensor, Any]:

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from sb3_ppo_variants.errors import ConfigError, RunInterrupted, missing_extra
 from sb3_ppo_variants.experiments.config.resolve import baseline_config, load_config
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on, task_of
+from sb3_ppo_variants.experiments.reports.score_table import ScoreTable
 from sb3_ppo_variants.experiments.runs import layout
 from sb3_ppo_variants.experiments.runs.baselines import Baseline
 from sb3_ppo_variants.experiments.runs.folder import RunFolder
@@ -52,23 +53,33 @@ def bench(
     *,
     dask_scheduler: str | None = None,
     progress_bar: bool = False,
+    results: str | os.PathLike[str] | None = None,
+    score: str = "eval",
 ) -> list[Outcome]:
     """Train each config in its own folder under ``run_dir``. Finished runs are kept, and unfinished ones resumed.
 
     :param configs: From ``load_suite``, or any that have seeds
     :param n_jobs: Worker processes; by default, one a core
     :param dask_scheduler: The address of a Dask cluster to use instead, whose workers see ``run_dir`` at the same path
+    :param results: A CSV file that gets a row as each run ends. A run that has one is not trained again
+    :param score: For those rows: ``"eval"``, ``"train"`` or a metric, as in ``report``
     """
     with blamed_on("bench"):
         n_jobs = worker_count(n_jobs)
         runs = {run_dir_of(config, Path(run_dir).absolute()): config for config in configs}
         if len(runs) < len(configs):
             raise ValueError("two configs have the same env, name and seed")
-    outcomes = {
-        path: Outcome(path, summary["status"], summary.get("error"))
-        for path, config in runs.items()
-        if (summary := RunFolder(path).finished_summary(config))
-    }
+    table = ScoreTable(Path(results), score, list(configs)) if results else None
+    outcomes = {}
+    for path, config in runs.items():
+        if summary := RunFolder(path).finished_summary(config):
+            outcomes[path] = Outcome(path, summary["status"], summary.get("error"))
+            if table:
+                table.add(config, summary)
+        elif table and (status := table.status_of(config)):
+            outcomes[path] = Outcome(path, status)
+    if table:
+        table.save()
     pending = {path: config for path, config in runs.items() if path not in outcomes}
     with _backend(dask_scheduler):
         # With its config in place from the start, a report can name a run that never began.
@@ -78,6 +89,9 @@ def bench(
         with tqdm(total=len(runs), initial=len(outcomes), unit="run", disable=not progress_bar) as progress:
             for outcome in _train_all(pending, -1 if dask_scheduler else n_jobs, local=not dask_scheduler):
                 outcomes[outcome.run_dir] = outcome
+                if table and outcome.status != "failed" and (summary := layout.read_summary(outcome.run_dir)):
+                    table.add(runs[outcome.run_dir], summary)
+                    table.save()
                 if outcome.error and progress_bar:
                     progress.write(f"{outcome.status}: {outcome.run_dir}: {outcome.error}")
                 progress.update()

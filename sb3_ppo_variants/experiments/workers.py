@@ -5,9 +5,12 @@ import os
 import joblib
 
 from sb3_ppo_variants.checks import check_integer
+from sb3_ppo_variants.training.ranks import place_in_job
 
 
 def worker_count(n_jobs: int | None) -> int:
+    if place_in_job()[1] > 1:
+        raise ValueError("it has workers of its own, so it cannot combine with torchrun's ranks")
     return joblib.cpu_count() if n_jobs in (None, -1) else check_integer("n_jobs", n_jobs, 1)
 
 

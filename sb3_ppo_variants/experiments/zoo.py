@@ -35,9 +35,9 @@ def register_with_rl_zoo() -> None:
         if config.parts[-2:] == ("hyperparams", f"{manager.algo}.yml") and not config.exists():
             manager.config = str(config.with_stem(_OURS[manager.algo]))
         hyperparameters, as_written = read_hyperparameters(manager)
-        # The Zoo knows neither of these, and would pass their text on as it is.
-        if "ent_coef" in hyperparameters:
-            hyperparameters["ent_coef"] = values.as_schedule(hyperparameters["ent_coef"])
+        # The Zoo knows none of these, and would pass their text on as it is.
+        for key in {"ent_coef", "critic_learning_rate"} & hyperparameters.keys():
+            hyperparameters[key] = values.as_schedule(hyperparameters[key])
         if options := hyperparameters.get("objective_kwargs"):
             hyperparameters["objective_kwargs"] = values.objective_options(values.mapping("objective_kwargs", options))
         return hyperparameters, as_written

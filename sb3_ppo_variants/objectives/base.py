@@ -5,7 +5,8 @@ from typing import Any
 
 import torch as th
 
-from sb3_ppo_variants.objectives.formulas import PolicyFormula
+from sb3_ppo_variants.checks import option_names
+from sb3_ppo_variants.objectives.formulas import POLICY_FORMULAS, PolicyFormula
 
 
 class Objective(ABC):
@@ -16,6 +17,8 @@ class Objective(ABC):
 
     #: Whether ``loss`` and ``after_update`` get the exact KL(old || new), which has a cost.
     needs_kl: bool = False
+    #: Makes that KL(new || old).
+    reverse_kl: bool = False
     clip_range: float = 0.2
     progress_remaining: float = 1.0
 
@@ -52,7 +55,16 @@ class FormulaObjective(Objective):
 
     def state_dict(self) -> dict[str, Any]:
         """The constructor arguments that rebuild this objective as it is now."""
-        return {}
+        return {option: getattr(self, option) for option in option_names(type(self))}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.state_dict().items())})"
+
+
+def is_formula(objective: Objective) -> bool:
+    """Whether the loss is exactly one of the shared formulas, with no code of the user's."""
+    return (
+        isinstance(objective, FormulaObjective)
+        and getattr(objective.loss, "__func__", None) is FormulaObjective.loss
+        and objective.formula()[0] in POLICY_FORMULAS
+    )

@@ -1,12 +1,11 @@
 """The objectives that ``objective=`` can name."""
 
 import copy
-import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from sb3_ppo_variants.checks import NON_NEGATIVE, POSITIVE, Range, check_choice, check_number
+from sb3_ppo_variants.checks import NON_NEGATIVE, POSITIVE, Range, check_choice, check_number, option_names
 from sb3_ppo_variants.objectives import formulas
 from sb3_ppo_variants.objectives.base import FormulaObjective, Objective
 from sb3_ppo_variants.objectives.formulas import PolicyFormula
@@ -107,8 +106,63 @@ class AdaptiveKL(KLPenalty):
                 )
             self.kl_coef = min(self.kl_coef * self.factor, self.max_kl_coef)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {option: getattr(self, option) for option in _options(AdaptiveKL)}
+
+class ReverseKL(FixedKL):
+    """A penalty on KL(new || old) (Hsu et al. 2020).
+
+    :param kl_coef: Beta: a number, or a function of the progress remaining
+    """
+
+    reverse_kl = True
+
+
+class ClipKL(FixedKL):
+    """The clipped objective, with the model's ``clip_range``, less beta KL(old || new).
+
+    :param kl_coef: Beta: a number, or a function of the progress remaining
+    """
+
+    def __init__(self, kl_coef: Scheduled = 0.3) -> None:
+        super().__init__(kl_coef)
+
+    def formula(self) -> tuple[PolicyFormula, tuple[float, ...]]:
+        if kl_coef := self.kl_coef:
+            return formulas.clipped_and_penalised, (self.clip_range, kl_coef)
+        return formulas.clipped, (self.clip_range,)
+
+
+class DualClip(FormulaObjective):
+    """The clipped objective, with the model's ``clip_range``, and bounded below where the advantage is negative.
+
+    :param max_ratio: c: beyond this ratio, a negative advantage has no gradient
+    """
+
+    def __init__(self, max_ratio: float = 3.0) -> None:
+        self.max_ratio = check_number("max_ratio", max_ratio, Range(1, above=True))
+
+    def formula(self) -> tuple[PolicyFormula, tuple[float, ...]]:
+        return formulas.dual_clipped, (self.clip_range, self.max_ratio)
+
+
+class AsymmetricClip(FormulaObjective):
+    """The clipped objective with the ratio held to [1 - ``clip_low``, 1 + ``clip_high``]."""
+
+    def __init__(self, clip_low: float = 0.2, clip_high: float = 0.28) -> None:
+        self.clip_low = check_number("clip_low", clip_low, NON_NEGATIVE)
+        self.clip_high = check_number("clip_high", clip_high, NON_NEGATIVE)
+
+    def formula(self) -> tuple[PolicyFormula, tuple[float, ...]]:
+        return formulas.asymmetric_clipped, (self.clip_low, self.clip_high)
+
+
+class SPO(FormulaObjective):
+    """Simple Policy Optimization: a quadratic penalty whose optimum is at a ratio of 1 +/- ``epsilon``."""
+
+    def __init__(self, epsilon: float = 0.2) -> None:
+        self.epsilon = check_number("epsilon", epsilon, POSITIVE)
+
+    def formula(self) -> tuple[PolicyFormula, tuple[float, ...]]:
+        return formulas.simple, (self.epsilon,)
 
 
 OBJECTIVES: dict[str, type[FormulaObjective]] = {
@@ -116,6 +170,11 @@ OBJECTIVES: dict[str, type[FormulaObjective]] = {
     "fixed_kl": FixedKL,
     "adaptive_kl": AdaptiveKL,
     "unclipped": Unclipped,
+    "reverse_kl": ReverseKL,
+    "clip_kl": ClipKL,
+    "dual_clip": DualClip,
+    "asymmetric_clip": AsymmetricClip,
+    "spo": SPO,
 }
 
 
@@ -134,9 +193,9 @@ def make_objective(objective: str | Objective, options: Mapping[str, Any] | None
         )
     objective_class = OBJECTIVES[check_choice("objective", objective, OBJECTIVES)]
     for option in options:
-        owners = [name for name, other in OBJECTIVES.items() if option in _options(other)]
+        owners = [name for name, other in OBJECTIVES.items() if option in option_names(other)]
         try:
-            check_choice(f"objective_kwargs key for {objective!r}:", option, _options(objective_class))
+            check_choice(f"objective_kwargs key for {objective!r}:", option, option_names(objective_class))
         except ValueError as error:
             hint = f". {option!r} belongs to objective={' or '.join(map(repr, owners))}" if owners else ""
             raise ValueError(f"{error}{hint}") from None
@@ -147,7 +206,3 @@ def check_options(options: Any) -> Mapping[str, Any]:
     if options is not None and not isinstance(options, Mapping):
         raise ValueError(f"objective_kwargs must be a dict or None, got {options!r}")
     return options or {}
-
-
-def _options(objective_class: type[Objective]) -> list[str]:
-    return list(inspect.signature(objective_class).parameters)

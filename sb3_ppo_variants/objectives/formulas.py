@@ -38,6 +38,43 @@ def kl_penalised(ratio: Samples, advantage: Samples, kl: Samples, kl_coef: float
     return slope * ratio + kl_coef * kl, slope, kl_coef
 
 
+def clipped_and_penalised(
+    ratio: Samples, advantage: Samples, kl: Samples, clip_range: float, kl_coef: float
+) -> PolicyTerms:
+    """The clipped loss plus beta KL (Schulman et al. 2017, section 4)."""
+    loss, slope, _ = clipped(ratio, advantage, kl, clip_range)
+    return loss + kl_coef * kl, slope, kl_coef
+
+
+def dual_clipped(ratio: Samples, advantage: Samples, kl: Samples, clip_range: float, limit: float) -> PolicyTerms:
+    """The clipped loss, but at most -c A where A < 0 (arXiv 1912.09729)."""
+    loss, slope, _ = clipped(ratio, advantage, kl, clip_range)
+    capped = (advantage < 0) * (loss > -limit * advantage)
+    free = capped == 0
+    return free * loss - capped * limit * advantage, free * slope, 0.0
+
+
+def asymmetric_clipped(ratio: Samples, advantage: Samples, kl: Samples, low: float, high: float) -> PolicyTerms:
+    """-min(r A, clip(r, 1 - low, 1 + high) A) (arXiv 2503.14476)."""
+    # Only the upper bound can bind where A > 0, and only the lower one where A < 0.
+    upper, upper_slope, _ = clipped(ratio, advantage, kl, high)
+    lower, lower_slope, _ = clipped(ratio, advantage, kl, low)
+    gains, loses = advantage > 0, advantage <= 0
+    return gains * upper + loses * lower, gains * upper_slope + loses * lower_slope, 0.0
+
+
+def simple(ratio: Samples, advantage: Samples, kl: Samples, epsilon: float) -> PolicyTerms:
+    """-(r A - |A| (r - 1)^2 / (2 eps)): Simple Policy Optimization (Xie et al. 2025)."""
+    pull = abs(advantage) * (ratio - 1) / epsilon
+    return pull * (ratio - 1) / 2 - ratio * advantage, pull - advantage, 0.0
+
+
+def kl_adapted_rate(rate: float, kl: float, desired_kl: float, factor: float, low: float, high: float) -> float:
+    """The next learning rate: divided above twice the desired KL, and multiplied below half of it."""
+    rate = rate / factor if kl > 2 * desired_kl else rate * factor if kl < desired_kl / 2 else rate
+    return min(max(rate, low), high)
+
+
 def squared_error(value: Samples, old_value: Samples, target: Samples, clip_range: float) -> ValueTerms:
     """(V - R)^2."""
     error = value - target
@@ -63,7 +100,15 @@ def max_error(value: Samples, old_value: Samples, target: Samples, clip_range: f
 
 
 # The fused engine names a formula by its position here.
-POLICY_FORMULAS: tuple[PolicyFormula, ...] = (unclipped, clipped, kl_penalised)
+POLICY_FORMULAS: tuple[PolicyFormula, ...] = (
+    unclipped,
+    clipped,
+    kl_penalised,
+    clipped_and_penalised,
+    dual_clipped,
+    asymmetric_clipped,
+    simple,
+)
 VALUE_FORMULAS: tuple[ValueFormula, ...] = (squared_error, clamped_error, max_error)
 
 VALUE_CLIP_MODES: dict[str, ValueFormula] = {"clamp": clamped_error, "max": max_error}

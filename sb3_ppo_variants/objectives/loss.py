@@ -1,6 +1,8 @@
 """The whole loss of one update, with every schedule already evaluated."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from sb3_ppo_variants.objectives.base import Objective
 from sb3_ppo_variants.objectives.formulas import ValueFormula
@@ -20,3 +22,8 @@ class Loss:
     ent_coef: float
     vf_coef: float
     normalize_advantage: bool
+    needs_kl: bool  # for the objective, or for whatever else watches it
+    #: Whether the ratio and the KL are taken against other weights than those that acted.
+    moved_reference: bool = False
+    #: Functions of a ``Batch`` whose results are added.
+    auxiliary: tuple[Callable[[Any], Any], ...] = ()

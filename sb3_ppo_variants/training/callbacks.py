@@ -27,6 +27,16 @@ def is_watching(callback: object) -> bool:
         return True
     if isinstance(callback, sb3.LogEveryNTimesteps):
         return False
-    # A plain function, held by ConvertCallback, counts as a child here, and so as watching.
-    children = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
-    return any(map(is_watching, [*children, *getattr(callback, "callbacks", ())]))
+    return any(map(is_watching, _children(callback)))
+
+
+def family_of(callback: object) -> list[object]:
+    """The callback, or list of them, and all that they hold."""
+    children = callback if isinstance(callback, list) else _children(callback)
+    return [callback, *(member for child in children for member in family_of(child))]
+
+
+def _children(callback: object) -> list[object]:
+    """A plain function, held by ConvertCallback, counts as a child, and so as watching."""
+    held = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
+    return [child for child in [*held, *getattr(callback, "callbacks", ())] if child is not None]

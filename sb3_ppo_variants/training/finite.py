@@ -8,6 +8,8 @@ import numpy as np
 from sb3_ppo_variants.engines.interface import MinibatchStats
 from sb3_ppo_variants.errors import NonFiniteError
 
+_FEW = 48
+
 
 def check_batch(quantity: str, batch: Any, timestep: int, key: str = "", first_env: int = 0) -> None:
     """Check an array with a row for each env, or a dict of them."""
@@ -23,6 +25,10 @@ def check_batch(quantity: str, batch: Any, timestep: int, key: str = "", first_e
 
 
 def check_step(observations: Any, rewards: np.ndarray, timestep: int) -> None:
+    # For a few numbers, Python's own sum is quicker than any call into NumPy.
+    few = type(observations) is np.ndarray and observations.size <= _FEW
+    if few and math.isfinite(sum(observations.ravel().tolist(), sum(rewards.ravel().tolist()))):
+        return
     check_batch("observation", observations, timestep)
     check_batch("reward", rewards, timestep)
 

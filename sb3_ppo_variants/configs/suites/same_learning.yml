@@ -2,7 +2,6 @@
 conf_file: ../defaults.yml
 envs: [LunarLander-v3, Hopper-v5]
 seeds: 10
-score: train
 hyperparams:
   n_timesteps: 51_200
   normalize: true

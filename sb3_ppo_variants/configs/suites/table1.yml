@@ -2,7 +2,6 @@
 conf_file: ../defaults.yml
 envs: [HalfCheetah-v5, Hopper-v5, InvertedDoublePendulum-v5, InvertedPendulum-v5, Reacher-v5, Swimmer-v5, Walker2d-v5]
 seeds: 3
-score: train
 hyperparams:
   n_timesteps: 1_000_000
   normalize: true
@@ -21,4 +20,3 @@ settings:
   fixed_kl_1: {objective: fixed_kl, objective_kwargs: {kl_coef: 1}}
   fixed_kl_3: {objective: fixed_kl, objective_kwargs: {kl_coef: 3}}
   fixed_kl_10: {objective: fixed_kl, objective_kwargs: {kl_coef: 10}}
-baselines: random

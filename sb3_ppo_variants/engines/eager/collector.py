@@ -1,8 +1,6 @@
 """Acting with the policy's own ``forward``, and storing with the buffer's own ``add``."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,16 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_ppo_variants.engines import buffers
+from sb3_ppo_variants.engines.actions import action_converter
+from sb3_ppo_variants.engines.eager.critic import TorchCritic
 from sb3_ppo_variants.engines.eager.distributions import Unvalidated, describe, inner_distribution
-from sb3_ppo_variants.engines.eager.minibatches import to_device
+from sb3_ppo_variants.engines.eager.graphs import WORTH_CAPTURING, Replay, can_capture
+from sb3_ppo_variants.engines.eager.images import image_layout
+from sb3_ppo_variants.engines.eager.minibatches import as_starts, to_device
 from sb3_ppo_variants.engines.eager.sequences import can_step_by_cells, processing_with, step_by_cells
 from sb3_ppo_variants.engines.interface import Observations, Outputs
 from sb3_ppo_variants.engines.stock import customisation
+from sb3_ppo_variants.envs.observations import map_arrays
 
 
 class TorchCollector:
@@ -27,19 +30,25 @@ class TorchCollector:
         self._buffer = buffer
         self._device = policy.device
         # Callbacks and other buffers expect tensors on the policy's device.
-        self._as_arrays = not watched and customisation(buffer, buffers.flat_classes()) is None
+        self._as_arrays = not watched and customisation(buffer, buffers.feed_forward_classes()) is None
         self._on_cuda = self._device.type == "cuda"
         # On CUDA, a discrete draw from NaNs kills the context and the weights with it: there the checks must stay.
         keep_checks = self._on_cuda and not isinstance(policy.action_space, spaces.Box)
         self._validation: AbstractContextManager[None] = nullcontext() if keep_checks else Unvalidated()
-        self.store: Callable[..., None] = MethodType(buffers.add, buffer) if self._as_arrays else buffer.add
+        self._to_env_actions = action_converter(policy)
+        self.critic = TorchCritic(policy)
+        self._arrange = image_layout(policy)
+        self._graphed = self._as_arrays and buffer.buffer_size >= WORTH_CAPTURING and can_capture(policy)
+        self._replay: Replay | None = None
 
     def act(
-        self, observations: Observations, episode_starts: np.ndarray, action_masks: Any = None, lstm_states: Any = None
-    ) -> tuple[np.ndarray, Outputs, Outputs, Any]:
-        tensors = to_device(observations, self._device)
+        self, observations: Observations, episode_starts: np.ndarray, action_masks: Any, lstm_states: Any
+    ) -> tuple[np.ndarray, Any]:
+        if self._graphed:
+            return self._act_by_replay(observations), None
+        tensors = self._arrange(to_device(observations, self._device))
         masks = {} if action_masks is None else {"action_masks": action_masks}
-        memory = () if lstm_states is None else (lstm_states, self._starts(episode_starts))
+        memory = () if lstm_states is None else (lstm_states, as_starts(episode_starts, self._device))
         stepping = processing_with(self._policy, step_by_cells) if self._by_cells else nullcontext()
         with th.no_grad(), self._validation, stepping:
             try:
@@ -56,28 +65,64 @@ class TorchCollector:
             raise FloatingPointError
         if self._as_arrays:
             values, log_probs = values.cpu().numpy(), log_probs.cpu().numpy()
-        return actions, values, log_probs, next_states[0] if memory else None
+        self._outputs = actions, values, log_probs
+        return self._to_env_actions(actions), next_states[0] if memory else None
 
-    def values(self, observations: Observations, episode_starts: np.ndarray, lstm_states: Any) -> th.Tensor:
-        memory = () if lstm_states is None else (lstm_states.vf, self._starts(episode_starts))
-        with th.no_grad():
-            return self._policy.predict_values(to_device(observations, self._device), *memory)
+    def outputs(self) -> tuple[np.ndarray, Outputs, Outputs]:
+        return self._outputs
 
-    def terminal_value(self, observation: Observations, env: int, lstm_states: Any) -> float:
-        memory: tuple[Any, ...] = ()
-        if lstm_states is not None:
-            memory = tuple(part[:, env : env + 1].contiguous() for part in lstm_states.vf), self._starts(np.zeros(1))
-        with th.no_grad():
-            return self._policy.predict_values(self._policy.obs_to_tensor(observation)[0], *memory).item()
+    def store(
+        self,
+        observations: Any,
+        rewards: np.ndarray,
+        episode_starts: np.ndarray,
+        action_masks: Any,
+        lstm_states: Any,
+    ) -> None:
+        if self._as_arrays:
+            buffers.add_outputs(self._buffer, *self._outputs)
+            buffers.add(self._buffer, observations, rewards, episode_starts, action_masks)
+            return
+        actions, values, log_probs = self._outputs
+        if isinstance(self._buffer.action_space, spaces.Discrete):
+            actions = actions.reshape(-1, 1)
+        carried = {"action_masks": action_masks, "lstm_states": lstm_states}
+        given = {name: value for name, value in carried.items() if value is not None}
+        self._buffer.add(observations, actions, rewards, episode_starts, values, log_probs, **given)
+
+    def flush(self) -> None:
+        """Each step is stored whole."""
+
+    def reset_noise(self) -> None:
+        self._policy.reset_noise(self._buffer.n_envs)
 
     def follow_edits(self) -> None:
         """The policy's own weights are used, so there is nothing to take up."""
 
-    def compute_advantages(self, last_values: th.Tensor, dones: np.ndarray) -> None:
-        self._buffer.compute_returns_and_advantage(last_values=last_values, dones=dones)
+    def _act_by_replay(self, observations: Observations) -> np.ndarray:
+        tensors = map_arrays(th.from_numpy, observations)
+        self._replay = self._replay or Replay(self._guarded_forward, tensors, self._device)
+        table = self._replay(tensors).cpu().numpy()
+        if not np.isfinite(table[:, 1:]).all():
+            raise FloatingPointError
+        space = self._buffer.action_space
+        actions = table[:, 3:].astype(
+            np.int64 if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else table.dtype
+        )
+        self._outputs = actions.reshape(-1, *(space.shape or ())), table[:, :1], table[:, 1]
+        return self._to_env_actions(self._outputs[0])
 
-    def _starts(self, episode_starts: np.ndarray) -> th.Tensor:
-        return to_device(episode_starts.astype(np.float32), self._device)
+    def _guarded_forward(self, observations: PyTorchObs) -> th.Tensor:
+        """Value, log-probability, the sum of the actor's outputs and the action, side by side for one copy."""
+        sums = []
+
+        def keep_finite(module: Any, inputs: Any, outputs: th.Tensor) -> th.Tensor:
+            sums.append(outputs.sum(1, keepdim=True))
+            return outputs.nan_to_num(0.0, 0.0, 0.0)
+
+        with th.no_grad(), Unvalidated(), self._policy.action_net.register_forward_hook(keep_finite):
+            actions, values, log_probs = self._policy(self._arrange(observations))
+        return th.cat([values, log_probs[:, None], *sums, actions.reshape(len(values), -1)], 1)
 
     def _distribution_has_nans(self, observations: PyTorchObs, memory: tuple[Any, ...]) -> bool:
         try:

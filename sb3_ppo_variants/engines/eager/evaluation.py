@@ -36,19 +36,33 @@ def evaluate_with_distribution(
     policy: ActorCriticPolicy, minibatch: Minibatch
 ) -> tuple[Evaluation, ActionDistribution]:
     """The evaluation, and the very distribution that it used."""
+    evaluation, holder = evaluate_with_holder(policy, minibatch)
+    return evaluation, distribution_in(holder, policy, minibatch)
+
+
+def evaluate_with_holder(policy: ActorCriticPolicy, minibatch: Minibatch) -> tuple[Evaluation, Any]:
+    """The evaluation, and SB3's object around its distribution, which the policy's next call overwrites."""
     holder = getattr(policy, "action_dist", None)
     before = inner_distribution(holder)
     evaluation = evaluate(policy, minibatch)
-    if (used := inner_distribution(holder)) is before:
-        used = inner_distribution(_ask_for_distribution(policy, minibatch))
-    distribution = describe(used)
-    if minibatch.sequences and not has_stock_sequence_code(policy, "evaluate_actions"):
-        if isinstance(distribution, Other):
-            raise ValueError(
-                "A recurrent policy with its own sequence code needs a standard distribution for the exact KL"
-            )
-        distribution = distribution._make(column[minibatch.sequences.real] for column in distribution)
-    return evaluation, distribution
+    return evaluation, _ask_for_distribution(policy, minibatch) if inner_distribution(holder) is before else holder
+
+
+def distribution_in(holder: Any, policy: ActorCriticPolicy, minibatch: Minibatch) -> ActionDistribution:
+    distribution = describe(inner_distribution(holder))
+    if not _is_padded(policy, minibatch):
+        return distribution
+    if isinstance(distribution, Other):
+        raise ValueError("A recurrent policy with its own sequence code needs a standard distribution for the exact KL")
+    return distribution._make(without_padding(column, policy, minibatch) for column in distribution)
+
+
+def without_padding(rows: th.Tensor, policy: ActorCriticPolicy, minibatch: Minibatch) -> th.Tensor:
+    return rows[minibatch.sequences.real] if minibatch.sequences and _is_padded(policy, minibatch) else rows
+
+
+def _is_padded(policy: ActorCriticPolicy, minibatch: Minibatch) -> bool:
+    return minibatch.sequences is not None and not has_stock_sequence_code(policy, "evaluate_actions")
 
 
 def _ask_for_distribution(policy: Any, minibatch: Minibatch) -> Any:
@@ -56,7 +70,8 @@ def _ask_for_distribution(policy: Any, minibatch: Minibatch) -> Any:
     hidden = is_library_method(policy, "get_distribution") and not is_library_method(policy, "evaluate_actions")
     if hidden or minibatch.sequences:
         raise ValueError(
-            f"This objective needs the exact KL, but {type(policy).__name__}.evaluate_actions does not use "
+            f"The exact KL and auxiliary losses need the action distribution, but {type(policy).__name__}"
+            ".evaluate_actions does not use "
             "self.action_dist. Override get_distribution to return the distribution that it does use, or, in a "
             "recurrent policy, build it with self.action_dist."
         )

@@ -1,6 +1,6 @@
 """A rollout as minibatches of tensors: by row for stock buffers, and through ``get`` for any other."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from sb3_ppo_variants.engines import buffers
 from sb3_ppo_variants.engines.eager.sequences import Sequences, padding_for
 from sb3_ppo_variants.envs.observations import take_rows
+
+# Of a GPU's free memory, for the rollout. A larger one goes over a minibatch at a time.
+_DEVICE_SHARE = 0.25
 
 
 class Minibatch(NamedTuple):
@@ -29,7 +32,14 @@ class Minibatch(NamedTuple):
 
 
 class Minibatches:
-    def __init__(self, buffer: RolloutBuffer, device: th.device, batch_size: int) -> None:
+    """:param arrange: Applied to each minibatch's observations"""
+
+    def __init__(
+        self, buffer: RolloutBuffer, device: th.device, batch_size: int, arrange: Callable[[Any], Any]
+    ) -> None:
+        self._arrange = arrange
+        #: The whole rollout's, if they are on a GPU.
+        self.observations_on_device: Any = None
         self._buffer: Any = buffer
         self._device = device
         self._batch_size = batch_size
@@ -39,6 +49,11 @@ class Minibatches:
             self._n_rows = buffers.flatten(buffer)
             self._columns = to_device(buffers.per_sample_columns(buffer), device)
             self._actions = self._as_actions(to_device(buffer.actions.astype(np.float32, copy=False), device))
+            if (
+                device.type == "cuda"
+                and _size_of(buffer.observations) < _DEVICE_SHARE * th.cuda.mem_get_info(device)[0]
+            ):
+                self.observations_on_device = to_device(buffer.observations, device)
 
     def shuffled(self) -> Iterator[Minibatch]:
         if self.indexed:
@@ -51,20 +66,29 @@ class Minibatches:
             return map(self._take, buffers.in_batches(np.arange(self._n_rows), self._batch_size))
         return self.shuffled()
 
-    def _take(self, rows: np.ndarray) -> Minibatch:
-        buffer, index = self._buffer, to_device(rows, self._device)
-        old_values, old_log_prob, advantages, returns = self._columns.index_select(1, index).unbind()
-        return Minibatch(
-            to_device(take_rows(buffer.observations, rows), self._device),
-            self._actions.index_select(0, index),
-            old_values,
-            old_log_prob,
-            advantages,
-            returns,
-            to_device(buffer.action_masks[rows], self._device) if hasattr(buffer, "action_masks") else None,
-            self._cut(rows) if buffers.is_recurrent(buffer) else None,
-            index,
+    def set_targets(self, advantages: np.ndarray, returns: np.ndarray) -> None:
+        self._columns[2:] = to_device(np.array([advantages, returns], np.float32), self._device)
+
+    def shuffled_rows(self) -> Iterator[th.Tensor]:
+        """One epoch's minibatches as rows, which go to the device together."""
+        rows = np.concatenate(list(buffers.shuffled_batches(self._buffer, self._batch_size)))
+        return iter(to_device(rows, self._device).split(self._batch_size))
+
+    def at_rows(self, index: th.Tensor, observations: Any = None) -> Minibatch:
+        """Without masks or sequences. If the rollout is on the device, this does no work on the host."""
+        observations = take_rows(self.observations_on_device, index) if observations is None else observations
+        columns = self._columns.index_select(1, index).unbind()
+        return Minibatch._make(
+            [self._arrange(observations), self._actions.index_select(0, index), *columns, None, None, index]
         )
+
+    def _take(self, rows: np.ndarray) -> Minibatch:
+        buffer, on_host = self._buffer, self.observations_on_device is None
+        observations = to_device(take_rows(buffer.observations, rows), self._device) if on_host else None
+        minibatch = self.at_rows(to_device(rows, self._device), observations)
+        if hasattr(buffer, "action_masks"):
+            minibatch = minibatch._replace(action_masks=to_device(buffer.action_masks[rows], self._device))
+        return minibatch._replace(sequences=self._cut(rows)) if buffers.is_recurrent(buffer) else minibatch
 
     def _cut(self, rows: np.ndarray) -> Sequences:
         """A sequence begins with the minibatch, with an episode, and with each env's first step."""
@@ -95,6 +119,7 @@ class Minibatches:
             fields, masks = take_rows(fields, real), None if masks is None else masks[real]
             lengths = real.reshape(n_sequences, -1).sum(1).cpu().numpy()
             sequences = self._sequences(data.lstm_states, data.episode_starts.reshape(n_sequences, -1)[:, 0], lengths)
+        fields["observations"] = self._arrange(fields["observations"])
         fields["actions"] = self._as_actions(fields["actions"])
         return Minibatch(**fields, action_masks=masks, sequences=sequences, rows=None)
 
@@ -105,9 +130,17 @@ class Minibatches:
         return stored if stored.is_floating_point() else stored.float()
 
 
+def _size_of(arrays: Any) -> int:
+    return sum(array.nbytes for array in arrays.values()) if isinstance(arrays, dict) else arrays.nbytes
+
+
 def to_device(arrays: Any, device: th.device) -> Any:
     """An array, or a dict of them, as tensors. On CUDA the host does not wait for the device."""
     if isinstance(arrays, dict):
         return {key: to_device(array, device) for key, array in arrays.items()}
     # CUDA stages pageable memory before it returns, so the array may change; other backends make no such promise.
     return th.from_numpy(arrays).to(device, non_blocking=device.type == "cuda")
+
+
+def as_starts(episode_starts: np.ndarray, device: th.device) -> th.Tensor:
+    return to_device(episode_starts.astype(np.float32), device)

@@ -12,7 +12,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ppo_variants.engines.stock import customisation, is_library_method
+from sb3_ppo_variants.engines.stock import customisation, is_library_method, optional_classes
 
 State = tuple[th.Tensor, th.Tensor]
 
@@ -28,6 +28,19 @@ class Sequences(NamedTuple):
         """In place of ``_process_sequence``, for rows without padding."""
         outputs, state = lstm(features[self.padded.T], state)
         return outputs.transpose(0, 1).flatten(0, 1)[self.real], state
+
+
+def is_recurrent_policy(policy: Any) -> bool:
+    """For a policy or its class."""
+    classes = optional_classes("sb3_contrib.common.recurrent.policies", "RecurrentActorCriticPolicy")
+    return issubclass(policy if isinstance(policy, type) else type(policy), classes)
+
+
+def zero_states(policy: Any, n_envs: int) -> Any:
+    from sb3_contrib.common.recurrent.type_aliases import RNNStates
+
+    lstm = policy.lstm_actor
+    return RNNStates(*map(tuple, th.zeros(2, 2, lstm.num_layers, n_envs, lstm.hidden_size, device=policy.device)))
 
 
 def padding_for(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

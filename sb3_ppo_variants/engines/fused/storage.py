@@ -7,14 +7,28 @@ import torch as th
 from torch import nn
 
 from sb3_ppo_variants.engines.fused.layout import aligned_zeros, padded
+from sb3_ppo_variants.engines.parts import ACTOR, CRITIC
+
+
+class WeightsInPlace:
+    """Lets the kernels read contiguous parameters where they lie, by their distances from the first."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
+        self._held = [parameter.detach() for parameter in parameters]
+        self.weights = self._held[0].numpy().reshape(-1)
+        self.offsets = [(each.data_ptr() - self._held[0].data_ptr()) // each.itemsize for each in self._held]
+        self.largest_size = max(parameter.numel() for parameter in parameters)
 
 
 class FlatStorage:
     """The torch objects stay the owners: whenever one is found pointing elsewhere, its values are taken in again."""
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self.parameters = parameters
+    def __init__(self, actors: list[nn.Parameter], critics: list[nn.Parameter]) -> None:
+        self.parameters = parameters = actors + critics
+        self._n_actors = len(actors)
         self.shapes = [parameter.shape for parameter in parameters]
+        self.largest_size = max(shape.numel() for shape in self.shapes)
         *self.offsets, size = accumulate((padded(shape.numel()) for shape in self.shapes), initial=0)
         self.weights, self.gradients, self.means, self.squares = (aligned_zeros(size) for _ in range(4))
         self.step_counts = np.zeros(len(parameters), np.float32)
@@ -46,7 +60,7 @@ class FlatStorage:
 
     def adopt_adam_state(self, optimizer: th.optim.Optimizer) -> None:
         for name, views in self._adam_state.items():
-            for parameter, view in zip(self.parameters, views, strict=True):
+            for parameter, view in self._trainable(views):
                 state = optimizer.state[parameter]
                 if name not in state:
                     state[name] = view.zero_().detach()
@@ -55,8 +69,26 @@ class FlatStorage:
 
     def publish_gradients(self) -> None:
         """Callbacks may read ``parameter.grad`` after an update, as they can under autograd."""
-        for parameter, view in zip(self.parameters, self._gradients, strict=True):
+        for parameter, view in self._trainable(self._gradients):
             parameter.grad = view.detach()
+
+    def gradients_of(self, parts: int) -> list[th.Tensor]:
+        first = self._first_trainable if parts & ACTOR else self._n_actors
+        return self._gradients[first : None if parts & CRITIC else self._n_actors]
+
+    def spans(self) -> np.ndarray:
+        """Adam's table: the actor's row, then the critic's."""
+        first, middle, offsets = self._first_trainable, self._n_actors, self.offsets
+        critics = [offsets[middle], len(self.weights), middle, len(offsets)]
+        return np.array([[offsets[first], offsets[middle], first, middle], critics], np.int64)
+
+    @property
+    def _first_trainable(self) -> int:
+        """Only ``log_std``, which comes first, may be frozen."""
+        return 0 if self.parameters[0].requires_grad else 1
+
+    def _trainable(self, views: list[th.Tensor]) -> list[tuple[nn.Parameter, th.Tensor]]:
+        return list(zip(self.parameters, views, strict=True))[self._first_trainable :]
 
     def _views(self, flat: np.ndarray) -> list[th.Tensor]:
         # Each has a storage of its own size, so saving one does not save them all.

@@ -1,15 +1,16 @@
 """Recognises the models that the fused engine computes exactly. Anything unfamiliar is left to the torch engine."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import distributions
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim
-from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -17,8 +18,8 @@ from sb3_ppo_variants.engines import buffers
 from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.stock import adam_customisation, customisation, optional_classes
 from sb3_ppo_variants.envs.masks import group_sizes
-from sb3_ppo_variants.objectives.base import FormulaObjective, Objective
-from sb3_ppo_variants.objectives.formulas import POLICY_FORMULAS
+from sb3_ppo_variants.objectives.base import Objective, is_formula
+from sb3_ppo_variants.policies.bounded import MlpTanhPolicy, MultiInputTanhPolicy
 
 #: Each activation's code and parameter.
 ACTIVATIONS: dict[type, Callable[[Any], tuple[int, float]]] = {
@@ -36,24 +37,25 @@ _DISTRIBUTIONS = {
     spaces.MultiDiscrete: distributions.MultiCategoricalDistribution,
     spaces.MultiBinary: distributions.BernoulliDistribution,
 }
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_UNMASKED_POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy, MlpTanhPolicy, MultiInputTanhPolicy)
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def why_not_acting(policy: ActorCriticPolicy) -> str | None:
+    """The first reason why the kernels cannot compute this policy's outputs, or None if they can."""
+    # Each search relies on the earlier ones, and on its own earlier checks, having passed.
+    return next(chain(_parts(policy), _layers(policy), _parameters(policy)), None)
 
 
 def why_unsupported(policy: ActorCriticPolicy, buffer: RolloutBuffer, objective: Objective) -> str | None:
-    """The first reason why the fused engine cannot serve this model, or None if it can."""
-    for find_reasons in (_parts, _layers, _parameters, _optimizer):
-        # Each search relies on the earlier ones, and on its own earlier checks, having passed.
-        for reason in find_reasons(policy):
-            return reason
-    if how := customisation(buffer, buffers.flat_classes()):
+    """The first reason why the fused engine cannot train this model, or None if it can."""
+    if reason := why_not_acting(policy) or next(_training(policy), None):
+        return reason
+    if how := customisation(buffer, buffers.feed_forward_classes()):
         return f"the rollout buffer {how}"
     if hasattr(buffer, "action_masks") != is_maskable(policy):
         return "the rollout buffer and the policy disagree on masks"
-    if not (
-        isinstance(objective, FormulaObjective)
-        and getattr(objective.loss, "__func__", None) is FormulaObjective.loss
-        and objective.formula()[0] in POLICY_FORMULAS
-    ):
+    if not is_formula(objective):
         return f"the objective {type(objective).__name__} has its own loss"
     return None
 
@@ -67,12 +69,14 @@ def networks(policy: ActorCriticPolicy) -> dict[str, list[Any]]:
 
 
 def stock_policy_classes() -> tuple[type, ...]:
-    return ActorCriticPolicy, *optional_classes("sb3_contrib.common.maskable.policies", "MaskableActorCriticPolicy")
+    return *_UNMASKED_POLICIES, *optional_classes(
+        "sb3_contrib.common.maskable.policies", "MaskableActorCriticPolicy", "MaskableMultiInputActorCriticPolicy"
+    )
 
 
 def is_maskable(policy: ActorCriticPolicy) -> bool:
     """For a policy of a stock class."""
-    return type(policy) is not ActorCriticPolicy
+    return type(policy) not in _UNMASKED_POLICIES
 
 
 def action_head(policy: ActorCriticPolicy) -> tuple[int, list[int]]:
@@ -90,25 +94,37 @@ def _unless_stock(what: str, instance: Any, *classes: type) -> Iterator[str]:
 
 def _parts(policy: ActorCriticPolicy) -> Iterator[str]:
     yield from _unless_stock("the policy", policy, *stock_policy_classes())
-    if getattr(policy, "use_sde", False):
-        yield "the policy uses gSDE"
     expected: list[type] = [cls for space, cls in _DISTRIBUTIONS.items() if isinstance(policy.action_space, space)]
     if is_maskable(policy):
         expected = [*optional_classes("sb3_contrib.common.maskable.distributions", f"Maskable{expected[0].__name__}")]
+    uses_sde = getattr(policy, "use_sde", False)
+    expected = [distributions.StateDependentNoiseDistribution] if uses_sde else expected
     yield from _unless_stock("the action distribution", policy.action_dist, *expected)
+    if policy.squash_output or getattr(policy.action_dist, "bijector", None):
+        yield "the policy squashes its actions"
+    if uses_sde and (policy.action_dist.learn_features or policy.action_dist.epsilon != at.SDE_EPSILON):  # type: ignore[attr-defined]
+        yield "gSDE learns its features, or has its own epsilon"
     for extractor in {policy.features_extractor, policy.pi_features_extractor, policy.vf_features_extractor}:
-        yield from _unless_stock("the features extractor", extractor, FlattenExtractor)
-        yield from _unless_stock("the features extractor's layer", extractor.flatten, nn.Flatten)
+        yield from _flattens(extractor, policy.observation_space)
     yield from _unless_stock("mlp_extractor", policy.mlp_extractor, MlpExtractor)
     for hidden_layers in (policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net):
         yield from _unless_stock("a network in mlp_extractor", hidden_layers, nn.Sequential)
-    if any(getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS):
+    if any(getattr(torch_module, f"_global{hooks}") for hooks in HOOKS):
         yield "torch has global module hooks"
     if th.is_autocast_enabled("cpu"):
         yield "autocast is on"
     for module in policy.modules():
-        if any(map(vars(module).get, _HOOKS)) or module._compiled_call_impl:
+        if any(map(vars(module).get, HOOKS)) or module._compiled_call_impl:
             yield f"a {type(module).__name__} has hooks or is compiled"
+
+
+def _flattens(extractor: Any, space: spaces.Space) -> Iterator[str]:
+    is_dict = isinstance(space, spaces.Dict)
+    yield from _unless_stock("the features extractor", extractor, CombinedExtractor if is_dict else FlattenExtractor)
+    if is_dict and list(extractor.extractors) != list(space.keys()):  # type: ignore[attr-defined]
+        yield "the features extractor has other keys than the observations"
+    for layer in extractor.extractors.values() if is_dict else [extractor.flatten]:
+        yield from _unless_stock("a layer of the features extractor", layer, nn.Flatten)
 
 
 def _layers(policy: ActorCriticPolicy) -> Iterator[str]:
@@ -130,15 +146,23 @@ def _layers(policy: ActorCriticPolicy) -> Iterator[str]:
                 yield f"the {name} uses an approximate GELU"
 
 
-def parameters_in_use(policy: ActorCriticPolicy) -> list[nn.Parameter]:
-    """The actor's parameters, then the critic's."""
+def parameters_by_part(policy: ActorCriticPolicy) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """The actor's, with any ``log_std`` first, and the critic's."""
     actor, critic = ([p for m in modules[::2] for p in (m.weight, m.bias)] for modules in networks(policy).values())
-    return [*([policy.log_std] if isinstance(policy.action_space, spaces.Box) else []), *actor, *critic]
+    return [policy.log_std, *actor] if isinstance(policy.action_space, spaces.Box) else actor, critic
+
+
+def parameters_in_use(policy: ActorCriticPolicy) -> list[nn.Parameter]:
+    return [*chain(*parameters_by_part(policy))]
 
 
 def _parameters(policy: ActorCriticPolicy) -> Iterator[str]:
-    if isinstance(policy.action_space, spaces.Box) and policy.log_std.shape != (spaces.flatdim(policy.action_space),):
-        yield "log_std is not one number an action dimension"
+    if isinstance(policy.action_space, spaces.Box):
+        n_actions, n_features = policy.action_net.weight.shape  # type: ignore[misc]
+        if policy.log_std.shape not in (
+            [(n_features, n_actions), (n_features, 1)] if policy.use_sde else [(n_actions,)]
+        ):
+            yield "log_std does not fit the actions"
     in_use = parameters_in_use(policy)
     if sorted(map(id, in_use)) != sorted(map(id, policy.parameters())):
         yield "the policy has tied or extra parameters"
@@ -147,22 +171,25 @@ def _parameters(policy: ActorCriticPolicy) -> Iterator[str]:
             yield f"the policy is on {parameter.device}"
         if type(parameter) is not nn.Parameter or parameter.dtype != th.float32:
             yield "a parameter is not a plain float32 one"
-        if not parameter.requires_grad:
-            yield "a parameter is frozen"
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-            yield "a parameter has gradient hooks"
         if parameter.is_shared():
             yield "a parameter is in shared memory"
     if len({parameter.data_ptr() for parameter in in_use}) < len(in_use):
         yield "two parameters share their storage"
 
 
-def _optimizer(policy: ActorCriticPolicy) -> Iterator[str]:
+def _training(policy: ActorCriticPolicy) -> Iterator[str]:
+    actors, critics = parameters_by_part(policy)
+    for parameter in actors + critics:
+        if not parameter.requires_grad and parameter is not policy._parameters.get("log_std"):
+            yield "a parameter is frozen"
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            yield "a parameter has gradient hooks"
     optimizer = policy.optimizer
     if how := adam_customisation(optimizer):
         yield f"the optimizer {how}"
     (group,) = optimizer.param_groups
-    if sorted(map(id, group["params"])) != sorted(map(id, parameters_in_use(policy))):
+    if sorted(map(id, group["params"])) != sorted(map(id, actors + critics)):
         yield "the optimizer does not hold exactly the policy's parameters"
-    if len({float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in group["params"]}) > 1:
-        yield "Adam has stepped some parameters more often than others"
+    for part in (actors, critics):
+        if len({float(optimizer.state.get(p, {}).get("step", 0)) for p in part if p.requires_grad}) > 1:
+            yield "Adam has stepped some parameters more often than others"

@@ -58,5 +58,5 @@ def for_policy(algo: str, policy: Any) -> str:
 
 def policy_for(algo: str, policy: str) -> str:
     """A recurrent form takes the LSTM twin of a feed-forward alias."""
-    is_feed_forward_alias = "." not in policy and "Lstm" not in policy
+    is_feed_forward_alias = "." not in policy and "Lstm" not in policy and "Tanh" not in policy
     return policy.replace("Policy", "LstmPolicy") if algo.endswith("_lstm") and is_feed_forward_alias else policy

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -11,12 +12,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
 from sb3_ppo_variants.algorithms.arguments import SCHEDULED
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.envs import registry
+from sb3_ppo_variants.envs.envpool_vector import EnvPoolVecEnv
 from sb3_ppo_variants.envs.episodes import EpisodeListener
+from sb3_ppo_variants.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv
 from sb3_ppo_variants.envs.lean_normalize import LeanVecNormalize
 from sb3_ppo_variants.envs.masks import require_masks, takes_masks
@@ -49,11 +52,10 @@ def make_one_env(config: RunConfig, fallback_time_limit: int | None = None) -> g
 
 
 def for_evaluation(config: RunConfig) -> RunConfig:
-    """As in the Zoo, ``eval_env_kwargs`` take the place of ``env_kwargs``."""
-    if "eval_env_kwargs" not in config.settings:
-        return config
-    settings = {key: value for key, value in config.settings.items() if key != "eval_env_kwargs"}
-    return replace(config, settings=settings | {"env_kwargs": config["eval_env_kwargs"]})
+    """As in the Zoo, ``eval_env_kwargs`` take the place of ``env_kwargs``. Only separate envs can each have a seed."""
+    settings = {key: value for key, value in config.settings.items() if key not in ("eval_env_kwargs", "vec_env")}
+    variant = {"env_kwargs": config["eval_env_kwargs"]} if "eval_env_kwargs" in config.settings else {}
+    return replace(config, settings=settings | variant)
 
 
 def check_env(config: RunConfig) -> None:
@@ -74,6 +76,11 @@ def suitable_policy(config: RunConfig) -> str:
     return "CnnPolicy" if is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_IMAGE else "MlpPolicy"
 
 
+def action_space_of(config: RunConfig) -> gym.Space:
+    with closing(make_one_env(config)) as env:
+        return env.action_space
+
+
 def build_env(
     config: RunConfig,
     n_envs: int,
@@ -81,8 +88,7 @@ def build_env(
     fallback_time_limit: int | None = None,
 ) -> VecEnv:
     """In the Zoo's order: Monitor, ``env_wrapper``, the vector env, ``vec_env_wrapper``, normaliser, frame stack."""
-    env: VecEnv = LeanDummyVecEnv([lambda: make_one_env(config, fallback_time_limit)] * n_envs)
-    env = EpisodeListener(env, on_episode)
+    env: VecEnv = EpisodeListener(_vector_env(config, n_envs, fallback_time_limit), on_episode)
     with _building(config, "vec_env_wrapper"):
         env = _wrapped(env, config.get("vec_env_wrapper", ()))
     if "baseline" in config.settings:
@@ -92,6 +98,20 @@ def build_env(
     for wrap in (_stacked, _normalized) if off_policy else (_normalized, _stacked):
         env = wrap(env, config)
     return BaseAlgorithm._wrap_env(env)
+
+
+def _vector_env(config: RunConfig, n_envs: int, fallback_time_limit: int | None) -> VecEnv:
+    kind, makers = config.get("vec_env", "dummy"), [partial(make_one_env, config, fallback_time_limit)] * n_envs
+    if kind in ("dummy", "subproc"):
+        return (LeanDummyVecEnv if kind == "dummy" else SubprocVecEnv)(makers)  # type: ignore[arg-type]
+    with _building(config, "vec_env"):
+        for key in ("env_wrapper", "metrics", "monitor_kwargs"):
+            if key in config.settings:
+                raise ValueError(f"{kind} steps all its envs in one call, so it cannot combine with {key}")
+        spec, options = env_spec(config), with_code_loaded(config.get("env_kwargs", {}))
+        if kind == "envpool":
+            return EnvPoolVecEnv(spec.id, n_envs, **options)
+        return GymnasiumVecEnv(gym.make_vec(replace(spec, disable_env_checker=True), n_envs, **options))
 
 
 def _normalized(env: VecEnv, config: RunConfig) -> VecEnv:
@@ -160,6 +180,8 @@ def model_argument(key: str, value: Any) -> Any:
         return values.as_schedule(value)
     if key == "objective_kwargs":
         return values.objective_options(value)
+    if key == "extensions":
+        return [_call({name: options}) if "." in name else {name: options} for name, options in value.items()]
     return tuple(value) if key == "train_freq" and isinstance(value, list) else with_code_loaded(value)
 
 

@@ -21,6 +21,7 @@ def find_paths(env_id: str, settings: Mapping[str, Any]) -> list[str]:
     names = [*(settings.get("gym_packages") or ()), *(name_and_options(call)[0] for call in calls)]
     names += [name for name in (env_id, settings.get("baseline", "")) if ":" in name]
     names += [name for name in (settings.get("policy", ""),) if "." in name]
+    names += [name for name in settings.get("extensions") or () if "." in name]
     names += _class_names(settings.get("policy_kwargs"))
     modules = {name.replace(":", ".").partition(".")[0] for name in names}
 

@@ -12,13 +12,14 @@ from sb3_ppo_variants.algorithms.arguments import check_batch_sizes
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.envs import registry
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config import building, local_code, values, yaml_io
+from sb3_ppo_variants.experiments.config import building, local_code, recipes, values, yaml_io
 from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS, DEFAULT_ALGO, for_policy, policy_for
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.objectives import make_objective
 
-SHIPPED = Path(__file__).parents[2] / "configs"
 DEFAULT_TIMESTEPS = 100_000
+# Left out while false: a study compares its config key by key, and format 1 did not require this one.
+_OFF_UNLESS_GIVEN = ("standardize_returns",)
 
 Entry = dict[Any, Any]
 
@@ -31,7 +32,7 @@ def load_config(
     :param env_id: The env, and the entry: its own, else ``atari`` for an Atari game, else ``default``.
         It may be left out if the file has one entry
     :param conf_file: By default, the shipped configs
-    :param overrides: Keys to change. A new ``objective`` or ``algo`` drops what belonged to the entry's own
+    :param overrides: Keys to change. A new ``recipe``, ``objective`` or ``algo`` drops what belonged to the entry's own
     """
     return ConfigFile(conf_file).resolve(env_id, overrides, "the overrides")
 
@@ -39,7 +40,7 @@ def load_config(
 class ConfigFile:
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self._name = "the shipped ppo.yml" if path is None else str(path)
-        self._entries = yaml_io.read_mapping(SHIPPED / "ppo.yml" if path is None else Path(path))
+        self._entries = yaml_io.read_mapping(yaml_io.SHIPPED / "ppo.yml" if path is None else Path(path))
 
     def resolve(self, env_id: str | None, overrides: Mapping[str, Any], overrides_source: str) -> RunConfig:
         if loose := [key for key, value in self._entries.items() if isinstance(value, str | int | float)]:
@@ -76,6 +77,7 @@ class ConfigFile:
 def resolve_entry(
     env_id: str, entry: Entry, source: str, overrides: Mapping[str, Any], overrides_source: str
 ) -> RunConfig:
+    entry, overrides, recipe_notes = _with_recipe(env_id, entry, source, dict(overrides), overrides_source)
     own_algo = _checked({"algo": entry.get("algo") or DEFAULT_ALGO}, {}, source)["algo"]
     algo = _checked({"algo": overrides.get("algo") or own_algo}, {}, overrides_source)["algo"]
     own_algo = for_policy(own_algo, entry.get("policy"))
@@ -83,7 +85,7 @@ def resolve_entry(
     defaults = ALGORITHMS[algo].defaults
     changes = _checked(overrides, defaults, overrides_source)
     settings, notes = _carry_over(_checked(entry, ALGORITHMS[own_algo].defaults, source), own_algo, algo, changes)
-    given = {key: value for key, value in (settings | changes | {"algo": algo}).items() if value not in (None, {}, [])}
+    given = {key: value for key, value in (settings | changes | {"algo": algo}).items() if _is_set(key, value, algo)}
 
     if folders := local_code.find_paths(env_id, given):
         given["import_paths"] = folders
@@ -92,7 +94,7 @@ def resolve_entry(
     with blamed_on(source, "best_metric"):
         check_choice("metric", given.get("best_metric", "reward"), ["reward", "is_success", *given.get("metrics", ())])
 
-    config = RunConfig(env_id, _with_defaults(env_id, given, defaults), source, tuple(notes))
+    config = RunConfig(env_id, _with_defaults(env_id, given, defaults), source, (*recipe_notes, *notes))
     if "objective" in defaults:
         with blamed_on(overrides_source if "objective_kwargs" in changes else source, "objective_kwargs"):
             config = config.with_settings(**_all_objective_options(config))
@@ -103,6 +105,44 @@ def resolve_entry(
     order = ["algo", "name", *values.ENVIRONMENT_KEYS, "n_envs", *defaults, "callback", *values.RUN_KEYS]
     ordered = {key: config[key] for key in order if key in config.settings}
     return RunConfig(env_id, ordered, source, config.notes)
+
+
+def _with_recipe(
+    env_id: str, entry: Entry, source: str, overrides: Entry, overrides_source: str
+) -> tuple[Entry, Entry, list[str]]:
+    """The entry with its recipe written out. A resolved config names none, so it outlasts any change to one."""
+    entry = dict(entry)
+    own = entry.pop("recipe", None)
+    notes: list[str] = []
+    if (name := overrides.pop("recipe", own)) is None:
+        return entry, overrides, notes
+    with blamed_on(source if name == own else overrides_source, "recipe"):
+        algo = recipes.recipe_algo(name)
+        if name != own:
+            kept = {*values.ENVIRONMENT_KEYS, *values.RUN_KEYS} - {"name"}
+            kept -= set() if not algo and str(entry.get("algo")).startswith(DEFAULT_ALGO) else {"algo"}
+            if dropped := [key for key in entry if key not in kept]:
+                notes.append(f"Dropped {', '.join(map(str, dropped))}: a recipe keeps only the environment's keys")
+            entry = {key: value for key, value in entry.items() if key in kept}
+        asked = entry | overrides
+        if "algo" in asked and not str(asked["algo"]).startswith(algo or DEFAULT_ALGO):
+            raise ValueError(f"the recipe {name} cannot combine with algo {asked['algo']}")
+        if algo and "objective" in asked:
+            raise ValueError(f"the recipe {name} cannot combine with objective {asked['objective']}")
+        task = {key: value for key, value in asked.items() if key in (*values.ENVIRONMENT_KEYS, "n_envs", "algo")}
+        plain = resolve_entry(env_id, task, source, {}, "")
+        keys = recipes.recipe_keys(name, building.action_space_of(plain), plain["n_envs"], plain["policy"])
+    if "policy" in keys:  # the twin of whichever was asked for
+        entry["policy"] = overrides["policy"] = keys["policy"]
+    if "objective" in entry and entry["objective"] != keys.get("objective"):
+        keys.pop("objective_kwargs", None)
+    return keys | entry, overrides, notes
+
+
+def _is_set(key: str, value: Any, algo: str) -> bool:
+    if key in yaml_io.NULL_IS_A_VALUE and ALGORITHMS[algo].is_ours:
+        return True
+    return value not in (None, {}, []) and not (key in _OFF_UNLESS_GIVEN and value is False)
 
 
 def baseline_config(config: RunConfig, baseline: str) -> RunConfig:
@@ -151,7 +191,7 @@ def _carry_over(settings: Entry, own_algo: str, algo: str, changes: Entry) -> tu
 
 
 def _with_defaults(env_id: str, given: Entry, defaults: dict[str, Any]) -> Entry:
-    settings = {key: value for key, value in defaults.items() if value is not None}
+    settings = {key: value for key, value in defaults.items() if value is not None and key not in _OFF_UNLESS_GIVEN}
     settings |= {"n_timesteps": DEFAULT_TIMESTEPS, "n_envs": 1, "normalize": False}
     settings |= {"eval_episodes": 5, "final_eval_episodes": 20}
     # The config's gamma is also the normaliser's, so a default must not displace one that the normaliser was given.
@@ -172,7 +212,5 @@ def _with_defaults(env_id: str, given: Entry, defaults: dict[str, Any]) -> Entry
 def _all_objective_options(config: RunConfig) -> dict[str, Any]:
     given = config.get("objective_kwargs", {})
     objective: Any = make_objective(config["objective"], values.objective_options(given))
-    options = {
-        key: f"lin_{value.start!r}" if callable(value) else value for key, value in objective.state_dict().items()
-    }
+    options = {key: values.schedule_text(value) for key, value in objective.state_dict().items()}
     return {"objective_kwargs": options} if options else {}

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config import values, yaml_io
-from sb3_ppo_variants.experiments.config.resolve import SHIPPED, ConfigFile, baseline_config
+from sb3_ppo_variants.experiments.config.resolve import ConfigFile, baseline_config
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on, task_of
 
 MAX_RUNS = 100_000
@@ -27,14 +26,12 @@ def load_suite(
     :param baselines: Beside the file's: each ``"random"`` or ``"module:function"``
     :param overrides: Config keys to change in every run
     """
-    shipped = SHIPPED / "suites" / f"{suite}.yml"
+    shipped = yaml_io.SHIPPED / "suites" / f"{suite}.yml"
     path = shipped if not Path(suite).is_file() and shipped.is_file() else Path(suite)
     data, source = yaml_io.read_mapping(path), str(suite)
     for key in data:
         with blamed_on(source, key):
             check_choice("key", key, _KEYS)
-    with blamed_on(source, "envs"):
-        envs = _envs(data.get("envs"))
     with blamed_on(source, "baselines"):
         listed = data.get("baselines") or []
         rules = [
@@ -47,12 +44,16 @@ def load_suite(
         shared = {"n_threads": 1} | values.mapping("hyperparams", data.get("hyperparams") or {})
     with blamed_on(source, "settings"):
         settings = _settings(data.get("settings"))
-    if len(envs) * len(settings) * len(seed_list) > MAX_RUNS:
+    with blamed_on(source, "envs"):
+        envs_of = {name: _envs(setting.pop("envs", data.get("envs"))) for name, setting in settings.items()}
+    if sum(map(len, envs_of.values())) * len(seed_list) > MAX_RUNS:
         raise ConfigError(f"{source}: more than the limit of {MAX_RUNS:,} runs")
 
     files: dict[Any, ConfigFile] = {}
     configs = []
-    for (env_id, variant), (name, setting) in product(envs, settings.items()):
+    pairs = [(place, env, name) for name, envs in envs_of.items() for place, env in enumerate(envs)]
+    for _, (env_id, variant), name in sorted(pairs, key=lambda pair: pair[0]):
+        setting = settings[name]
         changes: dict[str, Any] = shared | variant | setting | overrides | {"name": name}
         if variant:
             changes["env_kwargs"] = {

@@ -16,11 +16,14 @@ from sb3_ppo_variants.checks import FINITE, Range, check_choice, check_flag, che
 from sb3_ppo_variants.envs.metrics import REDUCTIONS
 from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS
 from sb3_ppo_variants.experiments.config.expressions import Code, parse
+from sb3_ppo_variants.experiments.config.yaml_io import NULL_IS_A_VALUE
 from sb3_ppo_variants.objectives import OBJECTIVES
+from sb3_ppo_variants.training.extensions.registry import items_of, make_named
 
 MAX_ENVS = 65_536
 MAX_THREADS = 1024
-_POLICIES = [f"{inputs}{memory}Policy" for memory in ("", "Lstm") for inputs in ("Mlp", "Cnn", "MultiInput")]
+_POLICIES = [f"{inputs}{memory}Policy" for memory in ("", "Lstm", "Tanh") for inputs in ("Mlp", "Cnn", "MultiInput")]
+VEC_ENVS = ("dummy", "subproc", "gymnasium", "envpool")
 
 
 def as_number(value: Any) -> Any:
@@ -46,6 +49,11 @@ def as_schedule(value: Any) -> Any:
     if isinstance(start, str):
         raise ValueError(f"expected a number, or 'lin_' and a number for a linear decay to 0, got {value!r}")
     return LinearSchedule(start, 0.0, 1.0)
+
+
+def schedule_text(value: Any) -> Any:
+    """The reverse of ``as_schedule``."""
+    return f"lin_{value.start!r}" if isinstance(value, LinearSchedule) else value
 
 
 def objective_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -175,6 +183,20 @@ def _texts(key: str, value: Any) -> list[str]:
     return [_text(key, name) for name in _listed(value)]
 
 
+def _extensions(key: str, value: Any) -> dict[str, dict[str, Any]]:
+    """Each name with its options, which for a built-in one are filled in. A dotted name is the user's own class."""
+    value = parse(value) if isinstance(value, str) and any(bracket in value for bracket in "([{") else value
+    extensions: dict[str, dict[str, Any]] = {}
+    for item, given in items_of(value):
+        name, options = _name(key, item), mapping(str(item), {} if given is None else given)
+        if name in extensions:
+            raise ValueError(f"it has {name!r} twice")
+        if "." not in name:
+            options = make_named(name, {option: as_number(x) for option, x in options.items()}).options()
+        extensions[name] = options
+    return extensions
+
+
 Rule = Callable[[str, Any], Any]
 
 #: Keys that describe the task rather than the learner.
@@ -190,6 +212,7 @@ ENVIRONMENT_KEYS: dict[str, Rule] = {
     "env_wrapper": _calls,
     "vec_env_wrapper": _calls,
     "normalize": _normalize,
+    "vec_env": partial(check_choice, choices=VEC_ENVS),
     "frame_stack": partial(whole_number, low=1, high=1024),
 }
 #: Keys that say how a run is carried out and judged.
@@ -216,13 +239,18 @@ _RULES: dict[str, Rule] = {
     "n_envs": partial(whole_number, low=1, high=MAX_ENVS),
     "callback": _calls,
     "objective": partial(check_choice, choices=OBJECTIVES),
+    "extensions": _extensions,
 }
 
 
 def check_value(key: Any, value: Any, defaults: dict[str, Any]) -> Any:
     """The canonical form of one key's value. ``defaults`` are the algorithm's own arguments."""
-    check_choice("key", key, [*dict.fromkeys([*defaults, *_RULES])] if key != "objective" else [*defaults])
+    check_choice(
+        "key", key, [*dict.fromkeys([*defaults, *_RULES])] if key not in ("objective", "extensions") else [*defaults]
+    )
     if value is None:
+        if key in NULL_IS_A_VALUE and "objective" in defaults:
+            return None
         if defaults.get(key) is not None or key in ("n_timesteps", "n_envs"):
             raise ValueError(f"{key} has no value: give one, or leave the key out for its default")
         return None
@@ -233,10 +261,9 @@ def check_value(key: Any, value: Any, defaults: dict[str, Any]) -> Any:
     if key.endswith("_class"):
         return Code(_name(key, value))
     if key in arguments.SCHEDULED:
-        checked = arguments.check_argument(key, as_schedule(value))
-        return f"lin_{checked.start!r}" if isinstance(checked, LinearSchedule) else _plain(checked)
+        return _plain(schedule_text(arguments.check_argument(key, as_schedule(value))))
     if key in arguments.CHECKED:
-        return arguments.check_argument(key, as_integer(value) if type(defaults[key]) is int else as_number(value))
+        return arguments.check_argument(key, as_integer(value) if key in arguments.INTEGERS else as_number(value))
     return (
         _plain(value)
         if key == "train_freq" and isinstance(value, list | tuple)

@@ -14,9 +14,13 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from sb3_ppo_variants.errors import ConfigError
 
+SHIPPED = Path(__file__).parents[2] / "configs"
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
+
+#: Keys for which null is a setting of its own, so that a value left blank by accident must not pass for it.
+NULL_IS_A_VALUE = ("batch_size", "max_grad_norm")
 
 # RL Zoo reads YAML 1.1, where these are not text, and the text "no" would pass for true. People also type None.
 _BARE_WORDS = {"yes": "bool", "no": "bool", "on": "bool", "off": "bool", "none": "null"}
@@ -99,6 +103,8 @@ def _prepare(node: Node, counter: Any, depth: int, is_key: bool = False) -> None
             node.tag = f"tag:yaml.org,2002:{_BARE_WORDS[node.value.lower()]}"
     elif isinstance(node, MappingNode):
         for key, value in node.value:
+            if key.value in NULL_IS_A_VALUE and value.value == "" and value.style is None:
+                raise ValueError(f"line {key.start_mark.line + 1}: {key.value} has no value: give one, or write null")
             _prepare(key, counter, depth + 1, is_key=True)
             _prepare(value, counter, depth + 1)
     else:

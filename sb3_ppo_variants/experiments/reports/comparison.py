@@ -6,7 +6,8 @@ from itertools import combinations
 import numpy as np
 
 from sb3_ppo_variants.experiments.reports import statistics
-from sb3_ppo_variants.experiments.reports.results import ENDED, RunResult
+from sb3_ppo_variants.experiments.reports.results import RunResult
+from sb3_ppo_variants.experiments.reports.score_table import ENDED
 from sb3_ppo_variants.experiments.reports.statistics import Estimate
 
 _CURVE_POINTS = 100
@@ -36,8 +37,13 @@ class Comparison:
         scored = [setting for setting in self.settings if any((env, setting) in self.scores for env in self.envs)]
         #: The tasks on which every setting has a score, and so the only fair ground for aggregates.
         self.shared_envs = [env for env in self.envs if scored and all((env, each) in self.scores for each in scored)]
+        random = {run.setting for run in runs if run.entry.get("baseline") == "random"} & {*scored}
+        #: The setting whose mean is 0 on the normalised scale. Without one, that is each task's worst run.
+        self.zero = min(random, default=None)
+        scored = [setting for setting in scored if setting not in random]
         normalised = {setting: [self._normalised(env, setting) for env in self.shared_envs] for setting in scored}
         comparable = normalised if self.shared_envs and len(scored) > 1 else {}
+        self.normalised_means = {name: statistics.pooled_mean(tasks) for name, tasks in comparable.items()}
         self.interquartile_means = {name: statistics.interquartile_mean(tasks) for name, tasks in comparable.items()}
         self.improvements = {
             (a, b): statistics.probability_of_improvement(comparable[a], comparable[b])
@@ -80,11 +86,8 @@ class Comparison:
         return steps, statistics.mean(np.stack(columns, axis=-1))
 
     def _normalised(self, env: str, setting: str) -> np.ndarray:
-        """0 is the task's worst run, and 1 its best."""
+        """1 is the task's best run."""
         everyone = self._sign * np.concatenate([scores for (task, _), scores in self.scores.items() if task == env])
-        spread = np.ptp(everyone)
-        return (
-            (self._sign * self.scores[env, setting] - everyone.min()) / spread
-            if spread
-            else np.ones_like(self.scores[env, setting])
-        )
+        zero = self._sign * self.scores[env, self.zero].mean() if self.zero else everyone.min()
+        spread, scores = everyone.max() - zero, self._sign * self.scores[env, setting]
+        return (scores - zero) / spread if spread else 1 + np.sign(scores - zero)

@@ -142,7 +142,7 @@ def _aggregates(comparison: Comparison) -> Figure:
     def draw(axes: Any, title: str) -> None:
         estimates = means if title.startswith("Inter") else chances
         _intervals(axes, estimates, [_look(comparison, setting)["color"] for setting in estimates])
-        axes.set_xlim(-0.03, 1.03)
+        axes.set_xlim(min(0, *(np.nanmin(estimate) for estimate in estimates.values())) - 0.03, 1.03)
         axes.set_xlabel("Normalised score" if estimates is means else f"Chance that {_short(leader)} does better")
 
     return panels(["Interquartile mean", "Probability of improvement"], draw, height=1.3 + 0.3 * len(means))

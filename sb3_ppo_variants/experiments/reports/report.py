@@ -1,6 +1,7 @@
 """Writes a report: pictures, two CSV files and a Markdown page."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.experiments.config.run_config import blamed_on
 from sb3_ppo_variants.experiments.reports import plots
 from sb3_ppo_variants.experiments.reports.comparison import Comparison
-from sb3_ppo_variants.experiments.reports.results import SCORES, RunResult, read_runs
+from sb3_ppo_variants.experiments.reports.results import RunResult, read_runs
+from sb3_ppo_variants.experiments.reports.score_table import SCORES, Row
 from sb3_ppo_variants.experiments.reports.text import markdown_table, markdown_text, with_interval, write_csv
 from sb3_ppo_variants.files import write_atomically
 
@@ -31,15 +33,17 @@ def report(
     output: str | os.PathLike[str] | None = None,
     score: str = "eval",
     minimize: bool = False,
+    results: Sequence[str | os.PathLike[str]] = (),
 ) -> Report:
     """Compare the runs under a directory.
 
     :param output: The folder to write to; by default, ``report`` inside the directory
     :param score: ``"eval"`` for each run's final evaluation, ``"train"`` for its last 100 episodes, or a metric
     :param minimize: Whether lower scores are better. A config that minimises that metric says so by itself
+    :param results: Tables from ``bench``, whose rows stand in for runs whose folders are gone
     """
     root = Path(directory)
-    runs, unreadable = read_runs(root, score)
+    runs, unreadable = read_runs(root, score, [Path(table) for table in results])
     with blamed_on("report"):
         check_choice("score", score, [*SCORES, *dict.fromkeys(name for run in runs for name in run.metrics)])
     minimize = minimize or any(run.entry.get("minimize") and run.entry.get("best_metric") == score for run in runs)
@@ -52,7 +56,7 @@ def report(
     metrics = list(dict.fromkeys(name for run in runs for name in run.metrics))
     write_csv(
         folder / "runs.csv",
-        ["env", "setting", "seed", "timesteps", "status", "score", *metrics],
+        [*Row._fields, *metrics],
         (
             [
                 run.env,
@@ -80,7 +84,7 @@ def _describe(run: RunResult, root: Path) -> str:
     fate = _FATES.get(run.status, "left out of the final scores")
     if run.status == "diverged" and run.score is None:
         fate = "counted as the task's worst, having no score yet"
-    what = f"{run.env}, {run.setting}, seed {run.entry.get('seed')} ({run.folder.relative_to(root)})"
+    what = f"{run.env}, {run.setting}, seed {run.entry.get('seed')} ({os.path.relpath(run.folder, root)})"
     return f"{what}: {run.status} at {run.timesteps:,} of {run.budget:,} steps, {fate}. {run.note}".strip()
 
 
@@ -110,9 +114,13 @@ def _page(comparison: Comparison, score: str, problems: list[str], pictures: dic
         parts += [
             "## Across tasks",
             f"Over the tasks on which every setting has a score: {markdown_text(', '.join(comparison.shared_envs))}. "
-            "On each, the worst run is 0 and the best is 1.",
+            f"On each, the {'random policy' if comparison.zero else 'worst run'} is 0 and the best run is 1.",
             markdown_table(
-                ["Setting", "Interquartile mean"], ([name, with_interval(means[name], 2)] for name in means)
+                ["Setting", "Mean", "Interquartile mean"],
+                (
+                    [name, *(with_interval(each[name], 2) for each in (comparison.normalised_means, means))]
+                    for name in means
+                ),
             ),
             markdown_table(
                 ["Setting", "Against", "Probability of improvement"],

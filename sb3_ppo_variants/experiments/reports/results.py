@@ -1,6 +1,7 @@
-"""Reads the run folders under a directory."""
+"""Reads the run folders under a directory, and tables of scores."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,9 @@ import pandas as pd
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config import yaml_io
 from sb3_ppo_variants.experiments.config.run_config import BOOKKEEPING_KEYS, label_of, task_of
+from sb3_ppo_variants.experiments.reports.score_table import ENDED, Row, read_rows, score_in
+from sb3_ppo_variants.experiments.reports.text import cell
 from sb3_ppo_variants.experiments.runs import layout
-
-#: The summary's key for each kind of score.
-SCORES = {"eval": "mean_reward", "train": "train_mean_reward"}
-#: Runs with these statuses have their final score. The others are unfinished, failed, short or unreadable.
-ENDED = ("finished", "stopped", "diverged")
 
 _STEP = "time/total_timesteps"
 _TRACES = {"kl": "train/kl", "approx_kl": "train/approx_kl", "kl_coef": "train/kl_coef"}
@@ -39,8 +37,11 @@ class RunResult:
         return int(self.entry["n_timesteps"])
 
 
-def read_runs(root: Path, score: str) -> tuple[list[RunResult], list[str]]:
-    """The runs, and a message for each folder that could not be read."""
+def read_runs(root: Path, score: str, tables: Sequence[Path] = ()) -> tuple[list[RunResult], list[str]]:
+    """The runs, and a message for each folder that could not be read.
+
+    :param tables: Their rows stand in for runs that have no folder, or that have not ended in it
+    """
     folders = sorted(config.parent for config in root.rglob(layout.CONFIG))
     runs, unreadable = [], []
     for folder in folders:
@@ -49,7 +50,8 @@ def read_runs(root: Path, score: str) -> tuple[list[RunResult], list[str]]:
                 runs.append(_read_run(folder, score))
             except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
                 unreadable.append(str(error) if isinstance(error, ConfigError) else f"{folder}: {error!r}")
-    if not runs:
+    rows = [(table, row) for table in tables for row in read_rows(table)]
+    if not runs and not rows:
         raise ConfigError(
             unreadable[0] if unreadable else f"{root} holds no runs: there is no {layout.CONFIG} under it"
         )
@@ -59,8 +61,35 @@ def read_runs(root: Path, score: str) -> tuple[list[RunResult], list[str]]:
     ]:
         run.env = name
     _separate_unlike_runs(runs)
+    runs = _with_rows(runs, rows)
     _mark_short_and_repeated_runs(runs)
     return runs, unreadable
+
+
+def _with_rows(runs: list[RunResult], rows: list[tuple[Path, Row]]) -> list[RunResult]:
+    def key_of(run: RunResult) -> tuple[Any, ...]:
+        task = run.env if run.env.endswith(")") else task_of(run.env, run.entry)
+        return cell(task), cell(run.setting), run.entry.get("seed")
+
+    ended, listed = {key_of(run) for run in runs if run.status in ENDED}, {row[:3] for _, row in rows}
+    kept = [run for run in runs if run.status in ENDED or key_of(run) not in listed]
+    twins = {key_of(run)[:2]: run for run in runs}
+    budgets: dict[tuple[Any, ...], int] = defaultdict(int)
+    for _, row in rows:
+        budgets[row[:2]] = max(budgets[row[:2]], row.timesteps)
+    for table, row in rows:
+        if row[:3] not in ended:
+            twin = twins.get(row[:2])
+            # A run overshoots its budget by part of a rollout, and a baseline takes no steps.
+            budget = row.timesteps if row.status == "finished" else budgets[row[:2]]
+            entry: dict[str, Any] = {
+                "seed": row.seed,
+                "n_timesteps": twin.budget if twin and budget >= twin.budget else budget,
+            }
+            entry |= {"baseline": row.setting} if row.status == "finished" and not row.timesteps else {}
+            env, setting = (twin.env, twin.setting) if twin else row[:2]
+            kept.append(RunResult(table, env, setting, entry, row.status, row.timesteps, row.score, {}, "", {}))
+    return kept
 
 
 def _read_run(folder: Path, kind: str) -> RunResult:
@@ -73,7 +102,7 @@ def _read_run(folder: Path, kind: str) -> RunResult:
     setting, metrics = label_of(entry), {}
     if summary := layout.read_summary(folder):
         status, timesteps, metrics = summary["status"], summary["num_timesteps"], summary.get("metrics", {})
-        score = summary[SCORES[kind]] if kind in SCORES else metrics.get(kind)
+        score = score_in(summary, kind)
         note = summary.get("error", "")
     else:
         error = folder / layout.ERROR

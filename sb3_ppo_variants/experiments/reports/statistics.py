@@ -24,6 +24,11 @@ def mean(scores: np.ndarray) -> Estimate:
     return _estimate([scores], np.nanmean if np.isnan(scores).any() else np.mean)
 
 
+def pooled_mean(tasks: Sequence[np.ndarray]) -> Estimate:
+    """The mean over tasks of each one's mean normalised score."""
+    return _estimate(tasks, lambda *samples, axis: np.mean([sample.mean(axis) for sample in samples], axis=0))
+
+
 def interquartile_mean(tasks: Sequence[np.ndarray]) -> Estimate:
     """The mean of the middle half of all the tasks' normalised scores."""
     return _estimate(tasks, lambda *samples, axis: stats.trim_mean(np.concatenate(samples, axis), 0.25, axis))

@@ -24,11 +24,11 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in (header, *rows))
+    csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in (header, *rows))
     write_atomically(path, text.getvalue().encode())
 
 
-def _cell(value: Any) -> Any:
+def cell(value: Any) -> Any:
     if isinstance(value, float) and math.isnan(value):
         return ""
     if not isinstance(value, str):

@@ -117,7 +117,7 @@ def _acting(agent: Agent, env: VecEnv, config: RunConfig) -> Callable[[Any, np.n
     agent.preprocessing.restore_normalizer(env)
     for normalizer in normalizers_in(env):
         normalizer.training = False
-    bare, state = Agent(agent.policy, Preprocessing(env.observation_space), agent.use_masking), None
+    bare, state = Agent(agent.policy, Preprocessing(env.observation_space), agent.use_masking, agent.engine), None
 
     def act(observations: Any, starts: np.ndarray) -> np.ndarray:
         nonlocal state

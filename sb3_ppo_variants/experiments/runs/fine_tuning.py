@@ -7,6 +7,8 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ppo_variants.algorithms.agent import SavedModel
+from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
+from sb3_ppo_variants.engines.eager.sequences import is_recurrent_policy
 from sb3_ppo_variants.envs.masks import takes_masks
 from sb3_ppo_variants.envs.normalizer import normalizers_in
 from sb3_ppo_variants.errors import ConfigError
@@ -15,6 +17,9 @@ from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.experiments.runs.evaluation import check_spaces
 from sb3_ppo_variants.experiments.runs.stored import StoredRun
 from sb3_ppo_variants.objectives import AdaptiveKL
+from sb3_ppo_variants.training.extensions.auxiliary import AuxiliaryLoss
+from sb3_ppo_variants.training.extensions.registry import load_states, name_of
+from sb3_ppo_variants.training.returns import ReturnScale
 
 # What the weights were trained for, and so cannot come from another config.
 _ARCHITECTURE = ("policy", "policy_kwargs", "use_sde", "normalize", "frame_stack")
@@ -49,7 +54,7 @@ def fine_tuning_config(
 def _network_of(saved: SavedModel) -> dict[str, Any]:
     cls, stages = saved.data["policy_class"], saved.preprocessing.stages
     network = {"policy": cls, "policy_kwargs": saved.data["policy_kwargs"], "normalize": False, "frame_stack": None}
-    forms = "_mask" * takes_masks(cls) + "_lstm" * hasattr(cls, "_process_sequence")
+    forms = "_mask" * takes_masks(cls) + "_lstm" * is_recurrent_policy(cls)
     network |= {"algo": f"ppo_variant{forms}"} if forms else {}
     network |= {} if takes_masks(cls) and "_lstm" not in forms else {"use_sde": saved.data["use_sde"]}
     for stage in stages:
@@ -90,7 +95,20 @@ def start_from_parent(model: BaseAlgorithm, config: RunConfig) -> list[str]:
             objective.kl_coef = min(max(theirs["options"]["kl_coef"], objective.min_kl_coef), objective.max_kl_coef)
         origin = "as the parent had adapted it" if adapted else "from the config"
         notes.append(f"KL coefficient: {objective.kl_coef:g}, {origin}")
+    if isinstance(model, PersistentAlgorithm):
+        notes += _inherit_extras(model, saved)
     return [*notes, "Steps and schedules: start again, over this run's budget"]
+
+
+def _inherit_extras(model: PersistentAlgorithm, saved: SavedModel) -> list[str]:
+    model._return_scale = ReturnScale(*saved.extras.get("return_scale", ()))  # it belongs to the critic's weights
+    model._hold_std()
+    states = saved.extras.get("extension_states", [])
+    auxiliary = [each for each in model.extensions if isinstance(each, AuxiliaryLoss)]
+    with blamed_on("The parent"):
+        load_states([*auxiliary], states)
+    theirs = {state["name"] for state in states}
+    return [f"{name}: " + ("the parent's network" if name in theirs else "new") for name in map(name_of, auxiliary)]
 
 
 def _inherit_moments(model: BaseAlgorithm, saved: SavedModel) -> str:

@@ -6,8 +6,9 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,7 +33,8 @@ from sb3_ppo_variants.experiments.runs.fine_tuning import start_from_parent
 from sb3_ppo_variants.experiments.runs.folder import RunFolder
 from sb3_ppo_variants.experiments.runs.recorder import Recorder
 from sb3_ppo_variants.experiments.runs.supervisor import RewardReached, Supervisor
-from sb3_ppo_variants.training.randomness import RandomStreams, globals_preserved
+from sb3_ppo_variants.training.randomness import RandomStreams, derived_seed, globals_preserved
+from sb3_ppo_variants.training.ranks import Ranks, join_ranks, place_in_job
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ def train(
 ) -> Run:
     """Train a run, or the rest of one. A run that diverges returns with that status, and does not raise.
 
+    Under torchrun, call it on every rank. Rank 0 keeps the folder and evaluates, and the others get its summary.
+
     :param run_dir: Where to write, or the folder of a run to finish or extend. With None, nothing is written
     :param callback: Runs beside the config's own
     :param tensorboard_log: A folder for TensorBoard's events
@@ -70,9 +74,11 @@ def train(
     :raises ConfigError: Before any folder is made, if the config cannot be built or does not fit the folder
     """
     folder = None if run_dir is None else RunFolder(Path(run_dir))
-    if "seed" not in config.settings:
-        stored = folder.config() if folder else None
-        config = config.with_settings(seed=(stored or config).get("seed", secrets.randbelow(2**31)))
+    if place_in_job()[1] > 1 and ("baseline" in config.settings or not config.algorithm.is_ours):
+        raise ConfigError(f"{config.source}: {config.label} cannot combine with several ranks: run it without torchrun")
+    ranks = join_ranks()
+    is_follower = bool(ranks and ranks.rank)
+    config = _on_first_rank(ranks, partial(_seeded, config, folder))
     if tensorboard_log and not find_spec("tensorboard"):
         raise missing_extra("tensorboard", "Logging to TensorBoard", "tensorboard")
     if config.get("stop_reward") is not None and not config["eval_freq"]:
@@ -85,16 +91,24 @@ def train(
         building.check_env(config)
         if "baseline" in config.settings:
             return _score_baseline(config, folder)
-        set_random_seed(config["seed"])  # an env may draw numbers as it is built
-        env = building.build_env(config, config["n_envs"], lambda _, record: recorder.add_episode(record))
+        # An env may draw numbers as it is built.
+        set_random_seed(derived_seed(config["seed"], ranks.rank) if ranks and is_follower else config["seed"])
+        env = building.build_env(
+            config, config["n_envs"], lambda _, record: None if is_follower else recorder.add_episode(record)
+        )
         stack.enter_context(closing(env))
-        model, callbacks = building.build_model(config, env), building.build_callbacks(config)
+        model, callbacks = (
+            building.build_model(config, env),
+            [*building.build_callbacks(config), *filter(None, [callback])],
+        )
+        if ranks and is_follower:
+            return _follow(model, config, callbacks, ranks)
         if "trained_agent" in config.settings and not (folder and (folder.path / layout.MODEL).exists()):
             config = replace(config, notes=(*config.notes, *start_from_parent(model, config)))
         streams = RandomStreams()
         streams.capture(model.device)
 
-        if folder and (summary := stack.enter_context(folder.claimed(config))):
+        if summary := _on_first_rank(ranks, lambda: stack.enter_context(folder.claimed(config)) if folder else None):
             return Run(config, summary, None)
         if folder and (checkpoint := folder.path / layout.MODEL).exists():
             with blamed_on(f"{checkpoint} cannot be resumed", errors=(ValueError, KeyError)):
@@ -112,11 +126,32 @@ def train(
         )
 
         with streams.lent(model.device):
-            outcome = _learn(model, config, recorder, supervisor, [*callbacks, *filter(None, [callback])])
+            outcome = _learn(model, config, recorder, supervisor, callbacks)
         summary = _summarise(config, model, recorder, outcome)
         if folder:
             folder.write_summary(summary)
-        return Run(config, summary, model)
+        return Run(config, _on_first_rank(ranks, lambda: summary), model)
+
+
+def _seeded(config: RunConfig, folder: RunFolder | None) -> RunConfig:
+    if "seed" in config.settings:
+        return config
+    stored = folder.config() if folder else None
+    return config.with_settings(seed=(stored or config).get("seed", secrets.randbelow(2**31)))
+
+
+def _on_first_rank(ranks: Ranks | None, make: Callable[[], Any]) -> Any:
+    return ranks.from_first(make) if ranks else make()
+
+
+def _follow(model: BaseAlgorithm, config: RunConfig, callbacks: list[BaseCallback], ranks: Ranks) -> Run:
+    """A further rank's side of ``train``. ``learn`` brings it rank 0's weights, counters and budget."""
+    summary: dict[str, Any] = ranks.from_first(dict)
+    if summary:
+        return Run(config, summary, None)
+    with suppress(RewardReached, NonFiniteError):
+        model.learn(0, callbacks, reset_num_timesteps=False)
+    return Run(config, ranks.from_first(dict), model)
 
 
 def _learn(
@@ -200,6 +235,7 @@ def _summarise(config: RunConfig, model: BaseAlgorithm, recorder: Recorder, outc
         "eval_time": round(eval_time, 3),
         "steps_per_second": round(model.num_timesteps / (wall_time - eval_time)),
         "device": str(model.device),
+        "ranks": place_in_job()[1],
         "engine": getattr(model, "active_engine", None),
         "versions": {
             "sb3-ppo-variants": __version__,

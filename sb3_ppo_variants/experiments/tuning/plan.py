@@ -11,7 +11,7 @@ from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config.resolve import resolve_entry
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, describe_differences
 from sb3_ppo_variants.experiments.tuning import sampling
-from sb3_ppo_variants.experiments.tuning.space import SearchSpace
+from sb3_ppo_variants.experiments.tuning.space import SearchSpace, in_effect
 from sb3_ppo_variants.experiments.tuning.storages import Location, Storage
 
 FORMAT_VERSION = 1
@@ -22,6 +22,7 @@ COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
 # and never in the first two fifths of its budget.
 _KEPT_PERCENT = 75
 _WARM_UP_SHARE = 0.4
+_RULE = "search space, "
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Plan:
         definition = {
             **self.base.comparable(),
             **{key: self.base[key] for key in ("eval_episodes", "final_eval_episodes", "eval_deterministic")},
-            **{f"search space, {key}": rule for key, rule in json.loads(json.dumps(self.space.description())).items()},
+            **{_RULE + key: rule for key, rule in json.loads(json.dumps(self.space.description())).items()},
             "trial seeds": self.trial_seeds,
             "evaluations a trial": self.n_evaluations,
         }
@@ -81,7 +82,9 @@ class Plan:
             raise ConfigError(
                 f"The study {self.study_name!r} has format {stored['format_version']}: upgrade to read it"
             )
-        elif differences := describe_differences(stored["definition"], definition):
+        elif differences := describe_differences(
+            *(in_effect(each, _RULE) for each in (stored["definition"], definition))
+        ):
             raise ConfigError(
                 f"The study {self.study_name!r} searches something else. "
                 f"Choose another --run-dir or --study-name, or match:{differences}"

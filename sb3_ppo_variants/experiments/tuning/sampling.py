@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 import optuna
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config import values
@@ -48,7 +49,12 @@ def apply(drawn: dict[str, Any], base: RunConfig, source: str) -> RunConfig:
     changes: dict[str, Any] = {}
     for name, value in drawn.items():
         key, dot, option = name.partition(".")
-        if dot or (key.endswith("_kwargs") and isinstance(value, dict)):
+        if key == "extensions" and dot:
+            with blamed_on(source, name):
+                extension, _, option = option.rpartition(".")
+                held = values.check_value(key, changes.get(key, base.get(key)) or {}, base.algorithm.defaults)
+            changes[key] = held | {extension: held.get(extension, {}) | {option: value}}
+        elif dot or (key.endswith("_kwargs") and isinstance(value, dict)):
             stale = key == "objective_kwargs" and drawn.get("objective", base.get("objective")) != base.get("objective")
             inherited = base.get(key) if isinstance(base.get(key), dict) and not stale else {}
             options = {option: _decaying_like(inherited.get(option), value)} if dot else value
@@ -71,7 +77,7 @@ def _expand_derived_keys(drawn: dict[str, Any], base: RunConfig) -> None:
 
 def _decaying_like(original: Any, value: Any) -> Any:
     decays = isinstance(original, str) and original.startswith("lin_") and isinstance(value, int | float)
-    return f"lin_{value!r}" if decays else value
+    return values.schedule_text(LinearSchedule(value, 0.0, 1.0)) if decays else value
 
 
 def _fitted(config: RunConfig, resize: bool) -> RunConfig:

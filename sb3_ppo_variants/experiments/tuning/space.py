@@ -14,8 +14,8 @@ import optuna
 from sb3_ppo_variants.checks import FINITE, check_choice, check_flag, check_number
 from sb3_ppo_variants.experiments.config import values, yaml_io
 from sb3_ppo_variants.experiments.config.expressions import unparse
-from sb3_ppo_variants.experiments.config.resolve import SHIPPED
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
+from sb3_ppo_variants.training.extensions.registry import EXTENSIONS
 
 SpaceFunction = Callable[[optuna.Trial], Mapping[str, Any]]
 SpaceArgument = str | os.PathLike[str] | Mapping[str, Any] | SpaceFunction | None
@@ -39,7 +39,7 @@ class SearchSpace:
     def load(cls, space: SpaceArgument, also: Collection[str], base: RunConfig) -> "SearchSpace":
         with blamed_on("search"):
             optional = {key: OPTIONAL[key] for key in sorted(check_choice("extra", key, OPTIONAL) for key in also)}
-        defaults = yaml_io.read_mapping(SHIPPED / "search_space.yml")
+        defaults = yaml_io.read_mapping(yaml_io.SHIPPED / "search_space.yml")
         known = _known_keys(base)
         defaults = {key: rule for key, rule in defaults.items() if key.partition(".")[0] in known}
         declared: dict[str, Any]
@@ -73,7 +73,7 @@ class SearchSpace:
         drawn: dict[str, Any] = {}
         for key, rule in self.rules.items():
             current = {"objective": "clip"} | base.settings | drawn
-            if all(current.get(name) in allowed for name, allowed in rule["when"].items()):
+            if all(_holds(current.get(name), allowed) for name, allowed in rule["when"].items()):
                 drawn[key] = _draw(trial, key, rule)
         if self.function is None:
             return drawn
@@ -85,7 +85,7 @@ class SearchSpace:
     def corners(self) -> list[dict[str, Any]]:
         """Each bound and choice, under its conditions, so that a bad one is found before any trial."""
         return [
-            {name: allowed[0] for name, allowed in rule["when"].items()} | {key: value}
+            {name: allowed[0] for name, allowed in rule["when"].items() if name != "extensions"} | {key: value}
             for key, rule in self.rules.items()
             for value in rule.get("choices") or (rule["low"], rule["high"])
         ]
@@ -93,6 +93,31 @@ class SearchSpace:
     def description(self) -> dict[str, Any]:
         """What must stay the same for a study to be resumed."""
         return {**self.rules, **({"function": _source_of(self.function)} if self.function else {})}
+
+
+def _holds(value: Any, allowed: list[Any]) -> bool:
+    """A mapping, such as ``extensions``, meets a condition by having one of its keys."""
+    return value in allowed or (isinstance(value, dict) and any(key in allowed for key in value))
+
+
+def in_effect(definition: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """A study's definition, less the rules and conditions that its objectives and extensions can never meet.
+
+    :param prefix: What comes before a rule's key
+    """
+    possible = {}
+    for name in ("objective", "extensions"):
+        choices = definition.get(prefix + name, {}).get("choices", [definition.get(name)])
+        possible[name] = [key for each in choices for key in (each if isinstance(each, dict | list) else [each])]
+    kept = {}
+    for key, rule in definition.items():
+        if key.startswith(prefix) and isinstance(rule, dict):
+            when = {
+                name: [x for x in allowed if x in possible.get(name, allowed)] for name, allowed in rule["when"].items()
+            }
+            rule = rule | {"when": when} if all(when.values()) else None
+        kept[key] = rule
+    return kept
 
 
 def _known_keys(base: RunConfig) -> list[str]:
@@ -136,7 +161,7 @@ def _draw(trial: optuna.Trial, key: str, rule: dict[str, Any]) -> Any:
     low, high = rule["low"], rule["high"]
     if rule["log"] == "complement":
         return 1 - trial.suggest_float(f"one_minus_{key}", 1 - high, 1 - low, log=True)
-    if isinstance(low, int) and isinstance(high, int) and key not in _ALWAYS_REAL:
+    if isinstance(low, int) and isinstance(high, int) and key not in _ALWAYS_REAL and not key.startswith(_REAL_OPTIONS):
         return trial.suggest_int(key, low, high, log=rule["log"])
     return trial.suggest_float(key, low, high, log=rule["log"])
 
@@ -144,9 +169,9 @@ def _draw(trial: optuna.Trial, key: str, rule: dict[str, Any]) -> Any:
 # People write "low: 0, high: 1" for these without meaning whole numbers.
 _ALWAYS_REAL = (
     *("learning_rate", "gamma", "gae_lambda", "clip_range", "clip_range_vf", "ent_coef", "vf_coef", "max_grad_norm"),
-    *("target_kl", "objective_kwargs.kl_coef", "objective_kwargs.band", "objective_kwargs.factor"),
-    "policy_kwargs.log_std_init",
+    *("target_kl", "critic_learning_rate", "fixed_std", "policy_kwargs.log_std_init"),
 )
+_REAL_OPTIONS = ("objective_kwargs.", *(f"extensions.{name}." for name in EXTENSIONS))
 
 
 def _source_of(function: SpaceFunction) -> str:

@@ -3,10 +3,12 @@
 import math
 
 import numpy as np
-from numba import float32, float64
+from numba import float32, float64, int64
 
+from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.fused.kernels.elementary import ZERO
-from sb3_ppo_variants.engines.fused.kernels.jit import kernel, summing_helper
+from sb3_ppo_variants.engines.fused.kernels.jit import helper, kernel, summing_helper
+from sb3_ppo_variants.engines.parts import ACTOR, CRITIC
 
 _VECTOR = float32[::1]
 # The moments of dead ReLU units would otherwise decay into denormals, which are slow.
@@ -27,25 +29,61 @@ def norm(vector: np.ndarray) -> float:
     return math.sqrt(_sum_of_squares(vector))
 
 
-@kernel(_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR, float64, float64[::1])
+@kernel(
+    _VECTOR,
+    _VECTOR,
+    _VECTOR,
+    _VECTOR,
+    _VECTOR,
+    int64[:, ::1],
+    float64[::1],
+    int64,
+    float64,
+    float64,
+    float64,
+    nogil=True,
+)
 def step(
     weights: np.ndarray,
     gradients: np.ndarray,
     means: np.ndarray,
     squares: np.ndarray,
     step_counts: np.ndarray,
+    spans: np.ndarray,
+    options: np.ndarray,
+    parts: int,
     gradient_scale: float,
+    actor_rate: float,
+    critic_rate: float,
+) -> None:
+    """``options`` holds both betas, eps, the L2 weight decay and the decoupled weight decay."""
+    for index in range(2):
+        if parts & (CRITIC if index else ACTOR):
+            i, j = spans[index, at.START], spans[index, at.STOP]
+            counts = step_counts[spans[index, at.FIRST_COUNT] : spans[index, at.LAST_COUNT]]
+            rate = critic_rate if index else actor_rate
+            _step(weights[i:j], gradients[i:j], means[i:j], squares[i:j], counts, gradient_scale, rate, options)
+
+
+@helper
+def _step(
+    weights: np.ndarray,
+    gradients: np.ndarray,
+    means: np.ndarray,
+    squares: np.ndarray,
+    step_counts: np.ndarray,
+    gradient_scale: float,
+    rate: float,
     options: np.ndarray,
 ) -> None:
-    """``options`` holds the rate, both betas, eps, the L2 weight decay and the decoupled weight decay."""
-    rate, beta1, beta2 = options[0], options[1], options[2]
+    beta1, beta2 = options[0], options[1]
     for i in range(len(step_counts)):
         step_counts[i] += 1
     count = np.float64(step_counts[0])
     step_size = np.float32(rate / (1 - beta1**count))
     correction = np.float32(1 / math.sqrt(1 - beta2**count))
-    scale, eps, l2 = np.float32(gradient_scale), np.float32(options[3]), np.float32(options[4])
-    kept = np.float32(1 - rate * options[5])
+    scale, eps, l2 = np.float32(gradient_scale), np.float32(options[2]), np.float32(options[3])
+    kept = np.float32(1 - rate * options[4])
     mean_gain, square_kept, square_gain = np.float32(1 - beta1), np.float32(beta2), np.float32(1 - beta2)
     for i in range(len(weights)):
         gradient = scale * gradients[i] + l2 * weights[i]

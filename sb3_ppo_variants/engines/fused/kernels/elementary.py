@@ -37,9 +37,14 @@ def _exp_parts(x: f32) -> tuple[f32, f32]:
 
 @helper
 def exp_negative(x: f32) -> f32:
-    """exp(x) for x <= 0."""
+    """exp(x) where it cannot overflow."""
     scale, rest = _exp_parts(x)
     return ZERO if x < -_EXP_LIMIT else scale + scale * rest
+
+
+@helper
+def exp(x: f32) -> f32:
+    return f32(np.inf) if x > _EXP_LIMIT else exp_negative(x)
 
 
 @helper

@@ -1,6 +1,7 @@
-"""The action distributions: sampling, log-probability, entropy, KL(old || new), and their gradients.
+"""The action distributions: sampling, log-probability, entropy, KL, and their gradients.
 
 ``parameters`` has a row a sample: log-probabilities (categorical), logits (Bernoulli) or means (Gaussian).
+``log_std`` has a row a sample too, or one row for all.
 """
 
 import math
@@ -9,7 +10,7 @@ import numpy as np
 
 from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.fused.kernels import elementary as fn
-from sb3_ppo_variants.engines.fused.kernels.elementary import HALF, ONE, ZERO
+from sb3_ppo_variants.engines.fused.kernels.elementary import HALF, ONE, TWO, ZERO
 from sb3_ppo_variants.engines.fused.kernels.jit import helper, summing_helper
 
 _HALF_LOG_2PI = np.float32(0.5 * math.log(2 * math.pi))
@@ -56,7 +57,7 @@ def sample(
         start = 0
         for dim in range(actions.shape[1]):
             if head[at.DISTRIBUTION] == at.GAUSSIAN:
-                actions[row, dim] = parameters[row, dim] + np.exp(log_std[dim]) * noise[row, dim]
+                actions[row, dim] = parameters[row, dim] + fn.exp(log_std[0, dim]) * noise[row, dim]
             elif head[at.DISTRIBUTION] == at.BERNOULLI:
                 actions[row, dim] = ONE if noise[row, dim] < fn.sigmoid(parameters[row, dim]) else ZERO
             else:
@@ -73,6 +74,35 @@ def sample(
 
 
 @helper
+def mode(head: np.ndarray, parameters: np.ndarray, actions: np.ndarray) -> None:
+    for row in range(len(actions)):
+        start = 0
+        for dim in range(actions.shape[1]):
+            if head[at.DISTRIBUTION] == at.GAUSSIAN:
+                actions[row, dim] = parameters[row, dim]
+            elif head[at.DISTRIBUTION] == at.BERNOULLI:
+                actions[row, dim] = ONE if parameters[row, dim] > ZERO else ZERO
+            else:
+                choice = 0
+                for j in range(head[at.GROUP_SIZES + dim]):
+                    choice = j if parameters[row, start + j] > parameters[row, start + choice] else choice
+                actions[row, dim] = choice
+                start += head[at.GROUP_SIZES + dim]
+
+
+@summing_helper
+def explore(latent: np.ndarray, matrices: np.ndarray, first_env: int, actions: np.ndarray) -> None:
+    """Add gSDE's noise. ``matrices`` is (envs, actions, latent features), or has one matrix for all envs."""
+    for row in range(len(actions)):
+        env = (first_env + row) % len(matrices)
+        for dim in range(actions.shape[1]):
+            noise = ZERO
+            for i in range(latent.shape[1]):
+                noise += latent[row, i] * matrices[env, dim, i]
+            actions[row, dim] += noise
+
+
+@helper
 def log_probs(
     head: np.ndarray, parameters: np.ndarray, log_std: np.ndarray, actions: np.ndarray, out: np.ndarray
 ) -> None:
@@ -81,10 +111,12 @@ def log_probs(
     start = 0
     for dim in range(actions.shape[1]):
         if head[at.DISTRIBUTION] == at.GAUSSIAN:
-            inverse_std = np.exp(-log_std[dim])
+            log_scale = inverse_std = ZERO
             for row in range(len(actions)):
+                if row < len(log_std):
+                    log_scale, inverse_std = log_std[row, dim], fn.exp(-log_std[row, dim])
                 z = (actions[row, dim] - parameters[row, dim]) * inverse_std
-                out[row] -= HALF * z * z + log_std[dim] + _HALF_LOG_2PI
+                out[row] -= HALF * z * z + log_scale + _HALF_LOG_2PI
         elif head[at.DISTRIBUTION] == at.BERNOULLI:
             for row in range(len(actions)):
                 logit = parameters[row, dim]
@@ -99,14 +131,16 @@ def log_probs(
 def kls(
     head: np.ndarray, old: np.ndarray, old_log_std: np.ndarray, new: np.ndarray, log_std: np.ndarray, out: np.ndarray
 ) -> None:
+    """KL(old || new)."""
     for row in range(len(new)):
         out[row] = ZERO
     if head[at.DISTRIBUTION] == at.GAUSSIAN:
         for dim in range(new.shape[1]):
-            inverse_std = np.exp(-log_std[dim])
-            log_scale = old_log_std[dim] - log_std[dim]
-            spread = HALF * np.expm1(log_scale + log_scale) - log_scale
+            inverse_std = spread = ZERO
             for row in range(len(new)):
+                if row < len(log_std):
+                    inverse_std, log_scale = fn.exp(-log_std[row, dim]), old_log_std[row, dim] - log_std[row, dim]
+                    spread = HALF * np.expm1(log_scale + log_scale) - log_scale
                 shift = (old[row, dim] - new[row, dim]) * inverse_std
                 out[row] += spread + HALF * shift * shift
     elif head[at.DISTRIBUTION] == at.BERNOULLI:
@@ -134,6 +168,7 @@ def backward(
     d_log_prob: np.ndarray,
     d_kl: np.ndarray,
     d_entropy: np.float32,
+    reverse_kl: bool,
     d_outputs: np.ndarray,
     d_log_std: np.ndarray,
 ) -> float:
@@ -146,23 +181,34 @@ def backward(
     start = 0
     for dim in range(actions.shape[1]):
         if head[at.DISTRIBUTION] == at.GAUSSIAN:
-            inverse_std = np.exp(-log_std[dim])
-            spread_slope = -np.expm1((old_log_std[dim] - log_std[dim]) * np.float32(2))
-            total = ZERO
+            inverse_std = kl_precision = spread_slope = entropy = total = ZERO
             for row in range(rows):
+                if row < len(log_std):
+                    inverse_std, entropy = fn.exp(-log_std[row, dim]), HALF + _HALF_LOG_2PI + log_std[row, dim]
+                    growth = TWO * (log_std[row, dim] - old_log_std[row, dim])
+                    kl_precision = fn.exp(-TWO * (old_log_std if reverse_kl else log_std)[row, dim])
+                    if growth == ZERO:  # as it is whenever no KL is needed
+                        spread_slope = ZERO
+                    elif reverse_kl:
+                        spread_slope = np.expm1(growth)
+                    else:
+                        spread_slope = -np.expm1(-growth)
+                    total = ZERO
                 z = (actions[row, dim] - new[row, dim]) * inverse_std
-                shift = (new[row, dim] - old[row, dim]) * inverse_std
-                d_outputs[row, dim] = (d_log_prob[row] * z + d_kl[row] * shift) * inverse_std
-                total += d_log_prob[row] * (z * z - ONE) + d_kl[row] * (spread_slope - shift * shift) + d_entropy
-            d_log_std[dim] = total
-            total_entropy += rows * (HALF + _HALF_LOG_2PI + log_std[dim])
+                shift = new[row, dim] - old[row, dim]
+                d_outputs[row, dim] = d_log_prob[row] * z * inverse_std + d_kl[row] * shift * kl_precision
+                kl_slope = spread_slope if reverse_kl else spread_slope - shift * shift * kl_precision
+                total += d_log_prob[row] * (z * z - ONE) + d_kl[row] * kl_slope + d_entropy
+                d_log_std[min(row, len(log_std) - 1), dim] = total
+                total_entropy += float(entropy)
         elif head[at.DISTRIBUTION] == at.BERNOULLI:
             for row in range(rows):
                 logit = new[row, dim]
                 on, off = fn.sigmoid(logit), fn.sigmoid(-logit)
+                kl_slope = on * off * (logit - old[row, dim]) if reverse_kl else on - fn.sigmoid(old[row, dim])
                 d_outputs[row, dim] = (
                     d_log_prob[row] * (off if actions[row, dim] else -on)
-                    + d_kl[row] * (on - fn.sigmoid(old[row, dim]))
+                    + d_kl[row] * kl_slope
                     - d_entropy * logit * on * off
                 )
                 total_entropy -= float(on * _log_sigmoid(logit) + off * _log_sigmoid(-logit))
@@ -170,15 +216,18 @@ def backward(
             stop = start + head[at.GROUP_SIZES + dim]
             for row in range(rows):
                 log_p, old_log_p, slope = new[row, start:stop], old[row, start:stop], d_outputs[row, start:stop]
-                entropy = ZERO
+                entropy = reverse = ZERO
                 for j in range(len(log_p)):
                     slope[j] = fn.exp_negative(log_p[j])
                     entropy -= slope[j] * log_p[j]
+                    reverse += slope[j] * (log_p[j] - old_log_p[j])
                 from_log_prob, from_kl = d_log_prob[row], d_kl[row]
                 for j in range(len(log_p)):
                     p = slope[j]
-                    slope[j] = -p * (from_log_prob + d_entropy * (log_p[j] + entropy))
-                    slope[j] += from_kl * (p - fn.exp_negative(old_log_p[j]))
+                    kl_slope = (
+                        p * (log_p[j] - old_log_p[j] - reverse) if reverse_kl else p - fn.exp_negative(old_log_p[j])
+                    )
+                    slope[j] = from_kl * kl_slope - p * (from_log_prob + d_entropy * (log_p[j] + entropy))
                 slope[int(actions[row, dim])] += from_log_prob
                 total_entropy += float(entropy)
             start = stop

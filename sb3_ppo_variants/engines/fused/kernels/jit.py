@@ -5,15 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba.extending import intrinsic, register_jitable
 
 from sb3_ppo_variants.compiling import Function, Kernels
+from sb3_ppo_variants.engines import parts
 from sb3_ppo_variants.engines.fused import layout
 from sb3_ppo_variants.objectives import formulas, loss
 
 # Never "nnan" or "ninf": they would let NaNs pass unseen. The NumPy error model keeps divisions free of branches.
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), *(Path(str(m.__file__)) for m in (layout, formulas, loss))]
+_SOURCES = [
+    *sorted(Path(__file__).parent.glob("*.py")),
+    *(Path(str(m.__file__)) for m in (layout, parts, formulas, loss)),
+]
 
 KERNELS = Kernels(_SOURCES, **_OPTIONS)
 kernel = KERNELS.declare
@@ -37,3 +42,23 @@ def address(_: Any, array: Any, offset: Any) -> tuple[Any, Callable[..., Any]]:
         return builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
 
     return numba.types.CPointer(array.dtype)(array, numba.intp), generate
+
+
+@intrinsic
+def transpose_tile(_: Any, source: Any, source_width: Any, target: Any, target_width: Any) -> tuple[Any, Any]:
+    """Transpose 8 x 8 floats between two pointers, in vector registers. LLVM does not find this from a loop."""
+    row_type = ir.VectorType(ir.FloatType(), 8)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def row_at(start: Any, width: Any, index: int) -> Any:
+            return builder.bitcast(builder.gep(start, [builder.mul(width, width.type(index))]), row_type.as_pointer())
+
+        rows = [builder.load(row_at(arguments[0], arguments[1], index), align=4) for index in range(8)]
+        halves = [ir.VectorType(ir.IntType(32), 8)([i + j for i in range(k, k + 4) for j in (0, 8)]) for k in (0, 4)]
+        # Three perfect shuffles of 64 items transpose them.
+        for _ in range(3):
+            rows = [builder.shuffle_vector(rows[i], rows[i + 4], half) for i in range(4) for half in halves]
+        for index, row in enumerate(rows):
+            builder.store(row, row_at(arguments[2], arguments[3], index), align=4)
+
+    return numba.void(source, numba.intp, target, numba.intp), generate

@@ -1,7 +1,9 @@
 """Forward and backward passes of one multilayer perceptron.
 
-Each layer owns two blocks of ``work``, of shape (rows, outputs): its outputs, and its activation's slopes. The
-backward pass turns the slopes into the gradient at the layer's pre-activations, and overwrites the outputs.
+``work`` has a shape of (rows, width), which sets how many rows a pass takes at once, and is used as flat memory. Each
+layer owns two blocks of it, of shape (rows, outputs): its outputs, and its activation's slopes. The backward pass turns
+the slopes into the gradient at the layer's pre-activations, and overwrites the outputs. A block for one weight matrix
+comes last.
 """
 
 import numpy as np
@@ -10,13 +12,20 @@ from numba import carray
 from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.fused.kernels import elementary as fn
 from sb3_ppo_variants.engines.fused.kernels.elementary import ONE, ZERO
-from sb3_ppo_variants.engines.fused.kernels.jit import address, helper
+from sb3_ppo_variants.engines.fused.kernels.jit import address, helper, transpose_tile
+
+_TILE = 8
 
 
 @helper
 def _weight(flat: np.ndarray, layer: np.ndarray) -> np.ndarray:
     start, n_outputs, n_inputs = int(layer[at.WEIGHT_OFFSET]), int(layer[at.N_OUTPUTS]), int(layer[at.N_INPUTS])
     return carray(address(flat, start), (n_outputs, n_inputs))
+
+
+@helper
+def _bias(flat: np.ndarray, layer: np.ndarray) -> np.ndarray:
+    return carray(address(flat, int(layer[at.BIAS_OFFSET])), int(layer[at.N_OUTPUTS]))
 
 
 @helper
@@ -30,6 +39,31 @@ def _block(work: np.ndarray, layer: np.ndarray, rows: int, which: int) -> np.nda
     padded_width = -(-width // at.ALIGNMENT) * at.ALIGNMENT
     start = rows * (int(layer[at.WORK_OFFSET]) + which * padded_width)
     return carray(address(work, start), (rows, width))
+
+
+@helper
+def _spare(work: np.ndarray, n_rows: int, n_columns: int) -> np.ndarray:
+    size = -(-n_rows * n_columns // at.ALIGNMENT) * at.ALIGNMENT
+    return carray(address(work, work.size - size), (n_rows, n_columns))
+
+
+@helper
+def _transposed(matrix: np.ndarray, work: np.ndarray) -> np.ndarray:
+    height, width = matrix.shape
+    target = _spare(work, width, height)
+    tiled_height, tiled_width = height - height % _TILE, width - width % _TILE
+    for i in range(0, tiled_height, _TILE):
+        for j in range(0, tiled_width, _TILE):
+            transpose_tile(address(matrix, i * width + j), width, address(target, j * height + i), height)
+    for j in range(width):
+        for i in range(tiled_height if j < tiled_width else 0, height):
+            target[j, i] = matrix[i, j]
+    return target
+
+
+@helper
+def inputs_of_last(layers: np.ndarray, features: np.ndarray, work: np.ndarray) -> np.ndarray:
+    return outputs_of(work, layers[-2], len(features)) if len(layers) > 1 else features
 
 
 @helper
@@ -78,8 +112,13 @@ def forward(layers: np.ndarray, weights: np.ndarray, features: np.ndarray, work:
     for index in range(len(layers)):
         layer = layers[index]
         outputs = outputs_of(work, layer, rows)
-        np.dot(inputs, _weight(weights, layer).T, outputs)
-        bias = weights[int(layer[at.BIAS_OFFSET]) :]
+        weight = _weight(weights, layer)
+        # OpenBLAS's small products are much slower with a transposed right side.
+        if min(rows, len(weight)) >= _TILE and rows * weight.size <= at.SMALL_PRODUCT:
+            np.dot(inputs, _transposed(weight, work), outputs)
+        else:
+            np.dot(inputs, weight.T, outputs)
+        bias = _bias(weights, layer)
         for row in range(rows):
             for column in range(outputs.shape[1]):
                 outputs[row, column] += bias[column]
@@ -92,18 +131,24 @@ def forward(layers: np.ndarray, weights: np.ndarray, features: np.ndarray, work:
 
 @helper
 def backward(
-    layers: np.ndarray, weights: np.ndarray, features: np.ndarray, work: np.ndarray, gradients: np.ndarray
+    layers: np.ndarray, weights: np.ndarray, features: np.ndarray, work: np.ndarray, gradients: np.ndarray, adding: bool
 ) -> None:
-    """Follow a ``forward`` whose last layer's slopes now hold the loss's gradient at its outputs."""
+    """Follow a ``forward`` whose last layer's slopes now hold the gradient there. Set ``gradients``, or add to them."""
     rows = len(features)
     for index in range(len(layers) - 1, -1, -1):
         layer = layers[index]
         delta = slopes_of(work, layer, rows)
         inputs = outputs_of(work, layers[index - 1], rows) if index else features
-        np.dot(delta.T, inputs, _weight(gradients, layer))
-        bias_gradient = gradients[int(layer[at.BIAS_OFFSET]) :]
-        for column in range(delta.shape[1]):
-            bias_gradient[column] = ZERO
+        gradient, bias_gradient = _weight(gradients, layer), _bias(gradients, layer)
+        product = _spare(work, len(gradient), gradient.shape[1]) if adding else gradient
+        np.dot(delta.T, inputs, product)
+        if adding:
+            total, addend = _flat(gradient), _flat(product)
+            for i in range(len(total)):
+                total[i] += addend[i]
+        else:
+            for column in range(delta.shape[1]):
+                bias_gradient[column] = ZERO
         for row in range(rows):
             for column in range(delta.shape[1]):
                 bias_gradient[column] += delta[row, column]

@@ -1,4 +1,4 @@
-"""Whole passes through the actor and the critic, one call each."""
+"""Whole passes through the actor and the critic, one call each. They take rows in chunks that fit ``work``."""
 
 import math
 
@@ -6,114 +6,238 @@ import numpy as np
 from numba import float32, float64, int64
 
 from sb3_ppo_variants.engines.fused import layout as at
-from sb3_ppo_variants.engines.fused.kernels import heads, losses, network
+from sb3_ppo_variants.engines.fused.kernels import heads, losses, network, spread
+from sb3_ppo_variants.engines.fused.kernels.elementary import ONE
 from sb3_ppo_variants.engines.fused.kernels.jit import helper, kernel
+from sb3_ppo_variants.engines.parts import ACTOR, CRITIC
 
 Array = np.ndarray
 _VECTOR, _MATRIX, _LAYERS, _INTEGERS = float32[::1], float32[:, ::1], float64[:, ::1], int64[::1]
-# Every pass begins with these: actor, critic, head, weights, work, features and masks.
-_POLICY = (_LAYERS, _LAYERS, _INTEGERS, _VECTOR, _VECTOR, _MATRIX, _MATRIX)
+# The actor's passes begin with these: actor, head, weights and work.
+_ACTOR = (_LAYERS, _INTEGERS, _VECTOR, _MATRIX)
 
 
 @helper
 def _take(table: Array, rows: Array) -> Array:
-    taken = np.empty((len(rows), table.shape[1]), np.float32)
-    for i in range(len(rows)):
+    """An empty table stays empty."""
+    taken = np.empty((len(rows) if len(table) else 0, table.shape[1]), np.float32)
+    for i in range(len(taken)):
         for j in range(table.shape[1]):
             taken[i, j] = table[rows[i], j]
     return taken
 
 
-@kernel(*_POLICY, float64[:, ::1], _MATRIX, _MATRIX, _VECTOR)
+@helper
+def _put(source: Array, table: Array, first_row: int) -> None:
+    for i in range(len(source)):
+        for j in range(table.shape[1]):
+            table[first_row + i, j] = source[i, j]
+
+
+@helper
+def _distribution(
+    actor: Array, head: Array, weights: Array, work: Array, features: Array, masks: Array
+) -> tuple[Array, Array, Array]:
+    """The parameters and log standard deviations, and the last hidden layer."""
+    parameters = network.forward(actor, weights, features, work)
+    heads.to_parameters(head, parameters, masks)
+    latent = network.inputs_of_last(actor, features, work)
+    return parameters, spread.log_stds(head, weights, latent), latent
+
+
+@kernel(
+    *_ACTOR,
+    _MATRIX,
+    float64[:, ::1],
+    _MATRIX,
+    _VECTOR,
+    _MATRIX,
+    int64[:, ::1],
+    _MATRIX,
+    _MATRIX,
+    float32[:, :, ::1],
+    int64,
+)
 def act(
     actor: Array,
-    critic: Array,
+    head: Array,
+    weights: Array,
+    work: Array,
+    bounds: Array,
+    noise: Array,
+    actions: Array,
+    log_probs: Array,
+    clipped_actions: Array,
+    integer_actions: Array,
+    features: Array,
+    masks: Array,
+    sde_matrices: Array,
+    first_row: int,
+) -> bool:
+    """Fill the four tables after ``noise`` from ``first_row`` on. False means that the distribution was not finite.
+
+    Without ``noise`` the actions are the modes, plus gSDE's noise if ``sde_matrices`` has any. Either of the tables of
+    actions for the env may be empty.
+    """
+    finite = True
+    for start in range(0, len(features), len(work)):
+        stop = min(start + len(work), len(features))
+        parameters, log_std, latent = _distribution(actor, head, weights, work, features[start:stop], masks[start:stop])
+        first, last = first_row + start, first_row + stop
+        chosen = actions[first:last]
+        if len(noise):
+            heads.sample(head, parameters, log_std, noise[first:last], chosen)
+        else:
+            heads.mode(head, parameters, chosen)
+        if len(sde_matrices):
+            heads.explore(latent, sde_matrices, start, chosen)
+        heads.log_probs(head, parameters, log_std, chosen, log_probs[first:last])
+        for row in range(first, last):
+            finite &= math.isfinite(log_probs[row])
+            for dim in range(clipped_actions.shape[1]):
+                clipped_actions[row, dim] = min(max(actions[row, dim], bounds[0, dim]), bounds[1, dim])
+            for dim in range(integer_actions.shape[1]):
+                integer_actions[row, dim] = int(actions[row, dim])
+    return finite
+
+
+@kernel(_LAYERS, _VECTOR, _MATRIX, _MATRIX, int64, _MATRIX)
+def outputs(layers: Array, weights: Array, work: Array, features: Array, group: int, out: Array) -> None:
+    """Gives the same bits as a call for each ``group`` of rows."""
+    for first in range(0, len(features), group):
+        for start in range(first, min(first + group, len(features)), len(work)):
+            chunk = features[start : min(start + len(work), first + group)]
+            _put(network.forward(layers, weights, chunk, work), out, start)
+
+
+@kernel(*_ACTOR, _MATRIX, _MATRIX, _MATRIX, _MATRIX, _MATRIX, _VECTOR)
+def distributions(
+    actor: Array,
     head: Array,
     weights: Array,
     work: Array,
     features: Array,
     masks: Array,
-    noise: Array,
     actions: Array,
-    values: Array,
+    all_parameters: Array,
+    all_log_stds: Array,
     log_probs: Array,
-) -> bool:
-    """Fill ``actions``, ``values`` and ``log_probs``. False means that the distribution was not finite."""
-    log_std = weights[head[at.LOG_STD_OFFSET] :]
-    parameters = network.forward(actor, weights, features, work)
-    heads.to_parameters(head, parameters, masks)
-    heads.sample(head, parameters, log_std, noise, actions)
-    heads.log_probs(head, parameters, log_std, actions, log_probs)
-    estimates = network.forward(critic, weights, features, work)
-    finite = True
-    for row in range(len(values)):
-        values[row, 0] = estimates[row, 0]
-        finite &= math.isfinite(log_probs[row])
-    return finite
+) -> None:
+    """Fill the last three."""
+    for start in range(0, len(features), len(work)):
+        stop = start + len(work)
+        parameters, log_std, _ = _distribution(actor, head, weights, work, features[start:stop], masks[start:stop])
+        heads.log_probs(head, parameters, log_std, actions[start:stop], log_probs[start:stop])
+        _put(parameters, all_parameters, start)
+        _put(log_std, all_log_stds, start if head[at.SDE_COLUMNS] else 0)
 
 
-@kernel(_LAYERS, _VECTOR, _VECTOR, _MATRIX)
-def outputs(layers: Array, weights: Array, work: Array, features: Array) -> Array:
-    """One network's outputs: a view of ``work`` that does not keep it alive, so copy it at once."""
-    return network.forward(layers, weights, features, work)
-
-
-@kernel(_INTEGERS, _MATRIX, _MATRIX)
-def to_parameters(head: Array, actor_outputs: Array, masks: Array) -> None:
-    heads.to_parameters(head, actor_outputs, masks)
-
-
-@kernel(_INTEGERS, _MATRIX, _VECTOR, _MATRIX, _VECTOR, _VECTOR)
+@kernel(_INTEGERS, _MATRIX, _MATRIX, _MATRIX, _MATRIX, _VECTOR)
 def kls(head: Array, old: Array, old_log_std: Array, new: Array, log_std: Array, out: Array) -> None:
     heads.kls(head, old, old_log_std, new, log_std, out)
 
 
-@kernel(*_POLICY, _INTEGERS, _MATRIX, _MATRIX, _MATRIX, _VECTOR, float64[::1], _VECTOR)
+@kernel(
+    *_ACTOR,
+    _LAYERS,
+    _MATRIX,
+    _MATRIX,
+    _MATRIX,
+    _MATRIX,
+    _MATRIX,
+    float64[::1],
+    _VECTOR,
+    _MATRIX,
+    _INTEGERS,
+    int64,
+    int64,
+    nogil=True,
+)
 def compute_gradients(
     actor: Array,
-    critic: Array,
     head: Array,
     weights: Array,
     work: Array,
-    features: Array,
-    masks: Array,
-    rows: Array,
+    critic: Array,
+    all_masks: Array,
     samples: Array,
     all_actions: Array,
     all_old_parameters: Array,
-    old_log_std: Array,
+    all_old_log_stds: Array,
     loss: Array,
     gradients: Array,
-) -> tuple[float, float, float, float, float, float]:
-    """Fill ``gradients`` for the minibatch ``rows``, and return its statistics in ``MinibatchStats``' order.
+    all_features: Array,
+    minibatch: Array,
+    gathered: int,
+    parts: int,
+) -> tuple[float, float, float, float, float, float, float]:
+    """Fill the ``gradients`` of ``parts``, and return the minibatch's means in ``MinibatchStats``' order.
 
-    ``features`` and ``masks`` hold those rows only. ``all_old_parameters`` is empty if the objective needs no KL.
+    ``all_old_parameters`` is empty if no KL is needed. If ``gathered``, ``all_features`` holds the minibatch alone.
     """
-    size = len(rows)
-    log_std = weights[head[at.LOG_STD_OFFSET] :]
-    actions = _take(all_actions, rows)
-    log_probs, sample_kls = np.empty(size, np.float32), np.empty(size, np.float32)
+    share, reverse = 1 / len(minibatch), loss[at.REVERSE_KL] != 0
+    normalisation = losses.advantage_shift_and_scale(loss, samples[at.ADVANTAGE], minibatch)
+    policy_loss = value_loss = entropy = approx_kl = n_clipped = n_values_clipped = kl = 0.0
+    for start in range(0, len(minibatch), len(work)):
+        rows, adding = minibatch[start : start + len(work)], start > 0
+        size = len(rows)
+        features = all_features[start : start + size] if gathered else _take(all_features, rows)
+        if parts & ACTOR:
+            new, log_std, latent = _distribution(actor, head, weights, work, features, _take(all_masks, rows))
+            actions = _take(all_actions, rows)
+            log_probs, sample_kls = np.empty(size, np.float32), np.empty(size, np.float32)
+            heads.log_probs(head, new, log_std, actions, log_probs)
+            if len(all_old_parameters):
+                old = _take(all_old_parameters, rows)
+                old_log_std = _take(all_old_log_stds, rows) if head[at.SDE_COLUMNS] else all_old_log_stds
+                if reverse:
+                    heads.kls(head, new, log_std, old, old_log_std, sample_kls)
+                else:
+                    heads.kls(head, old, old_log_std, new, log_std, sample_kls)
+            else:
+                old, old_log_std = new, log_std
+                for i in range(size):
+                    sample_kls[i] = 0
+            sums = losses.policy_loss(loss, samples, rows, share, normalisation, log_probs, sample_kls)
+            policy_loss, approx_kl = policy_loss + sums[0], approx_kl + sums[1]
+            n_clipped, kl = n_clipped + sums[2], kl + sums[3]
 
-    new = network.forward(actor, weights, features, work)
-    heads.to_parameters(head, new, masks)
-    heads.log_probs(head, new, log_std, actions, log_probs)
-    if len(all_old_parameters):
-        old = _take(all_old_parameters, rows)
-        heads.kls(head, old, old_log_std, new, log_std, sample_kls)
-    else:
-        old, old_log_std = new, log_std
-        for i in range(size):
-            sample_kls[i] = 0
-    policy_loss, approx_kl, clip_fraction = losses.policy_loss(loss, samples, rows, log_probs, sample_kls)
-    d_entropy = np.float32(-loss[at.ENT_COEF] / size)
-    d_outputs, d_log_std = network.slopes_of(work, actor[-1], size), gradients[head[at.LOG_STD_OFFSET] :]
-    entropy = heads.backward(
-        head, old, old_log_std, new, log_std, actions, log_probs, sample_kls, d_entropy, d_outputs, d_log_std
+            d_entropy = np.float32(-loss[at.ENT_COEF] * share)
+            d_outputs, d_log_std = network.slopes_of(work, actor[-1], size), np.empty(log_std.shape, np.float32)
+            entropy += heads.backward(
+                head,
+                old,
+                old_log_std,
+                new,
+                log_std,
+                actions,
+                log_probs,
+                sample_kls,
+                d_entropy,
+                reverse,
+                d_outputs,
+                d_log_std,
+            )
+            if head[at.DISTRIBUTION] == at.GAUSSIAN:
+                spread.backward(head, weights, latent, log_std, d_log_std, gradients, adding)
+            if actor[-1, at.ACTIVATION] == at.TANH:  # a bounded mean
+                for i in range(size):
+                    for j in range(new.shape[1]):
+                        d_outputs[i, j] *= ONE - new[i, j] * new[i, j]
+            network.backward(actor, weights, features, work, gradients, adding)
+
+        if parts & CRITIC:
+            values = network.forward(critic, weights, features, work)
+            d_values = network.slopes_of(work, critic[-1], size)
+            total, count = losses.value_loss(loss, samples, rows, share, values, d_values)
+            value_loss, n_values_clipped = value_loss + total, n_values_clipped + count
+            network.backward(critic, weights, features, work, gradients, adding)
+    return (
+        share * policy_loss,
+        share * value_loss,
+        -share * entropy,
+        share * approx_kl,
+        share * n_clipped,
+        share * n_values_clipped,
+        share * kl,
     )
-    network.backward(actor, weights, features, work, gradients)
-
-    values = network.forward(critic, weights, features, work)
-    d_values = network.slopes_of(work, critic[-1], size)
-    value_loss, value_clip_fraction = losses.value_loss(loss, samples, rows, values, d_values)
-    network.backward(critic, weights, features, work, gradients)
-    return policy_loss, value_loss, -entropy / size, approx_kl, clip_fraction, value_clip_fraction

@@ -1,0 +1,1 @@
+"""Techniques that attach to a model through ``extensions=``, and so stay off its constructor."""

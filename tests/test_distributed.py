@@ -1,0 +1,137 @@
+"""Real ranks on loopback."""
+
+import csv
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch as th
+from stable_baselines3.common.logger import Logger
+
+from sb3_ppo_variants import ConfigError, bench, load_config, train
+from tests.helpers import ROOT, noise_env, small_model, toy_config, wait_for
+from tests.rank_script import ONE_STEP
+
+
+def torchrun(*args, **env):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])} | env
+    return subprocess.Popen(
+        [*launcher, *map(str, args)], env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def what_ranks_saw(folder, device):
+    job = torchrun("tests.rank_script", folder, device)
+    _, errors = job.communicate(timeout=300)
+    assert job.returncode == 0, errors
+    first, second = (pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in (0, 1))
+    return {case: (first[case], second[case]) for case in first}
+
+
+def check_averaged_gradient(first, second):
+    alone = small_model(noise_env("box", n_envs=4), engine="torch", **ONE_STEP)
+    for name in ("observations", "actions", "values", "log_probs", "advantages", "returns"):
+        setattr(alone.rollout_buffer, name, np.concatenate([first["buffer"][name], second["buffer"][name]]))
+    alone.rollout_buffer.full = alone.rollout_buffer.generator_ready = True
+    alone.set_logger(Logger(None, []))
+    alone.train()
+    assert not np.allclose(first["buffer"]["observations"], second["buffer"]["observations"])
+    th.testing.assert_close(first["gradients"], [p.grad for p in alone.policy.parameters()], rtol=1e-4, atol=1e-6)
+
+
+def check_whole_run(first, second):
+    raw = np.concatenate([first.pop("raw"), second.pop("raw")])
+    np.testing.assert_equal(first, second)
+    assert len(np.unique(raw, axis=0)) == first["steps"] == 512
+    assert first["n_updates"] < 4 * 3
+    assert first["kl_coef"] != 1
+    # The statistics also hold each env's first observation.
+    assert first["moments"]["count"] == pytest.approx(516, abs=1e-3)
+    np.testing.assert_allclose(
+        [first["moments"]["mean"], first["moments"]["var"]], [raw.mean(0), raw.var(0)], atol=0.04
+    )
+
+
+def test_a_users_script_under_torchrun(tmp_path):
+    """One test, since starting ranks takes longer than all that they do."""
+    seen = what_ranks_saw(tmp_path, "cpu")
+    for engine in ("torch", "fused"):
+        check_averaged_gradient(*seen["one_step", engine])
+        check_whole_run(*seen["whole_run", engine])
+
+    alone, halfway, joined = (np.array([rank["weights"] for rank in seen["local", tau]]) for tau in (1e-9, 0.5, 1))
+    assert np.abs(alone[0] - alone[1]).max() > 0.01
+    np.testing.assert_allclose(halfway, (alone + alone.mean(0)) / 2, atol=1e-6)
+    np.testing.assert_array_equal(joined[0], joined[1])
+    assert seen["local stop"][0]["n_updates"] == seen["local stop"][1]["n_updates"] < 20
+
+    # Rank 1 stops 8 steps into its second rollout, and rank 0 at the end of its own.
+    assert seen["stopped"][0][0] == 2 * (64 + 40)
+    np.testing.assert_equal(*seen["stopped"])
+
+    for fault, expected in [
+        ("reward", "NonFiniteError('reward'"),
+        ("returns", "NonFiniteError('loss'"),
+        ("alone", "NonFiniteError('loss'"),
+        ("exception", "the simulator broke"),
+        ("unlike", "must agree on n_steps"),
+    ]:
+        assert [(expected in error, finite) for error, finite in seen["failing", fault]] == [(True, True)] * 2, fault
+    assert seen["writes"] == (([".npz", ".zip"], 1), ([], 0))
+
+
+def test_a_silent_rank_ends_the_job_and_the_same_command_resumes_it(tmp_path):
+    run = tmp_path / "run"
+    command = ["sb3_ppo_variants", "train", "--env", "Toy-v0", "--gym-packages", "tests.toy_envs", "--run-dir", run]
+    command += [
+        "--recipe",
+        "spinning_up",
+        "-n",
+        40_000,
+        "--env-kwargs",
+        "delay:0.00001",
+        "--hyperparams",
+        "n_epochs:5",
+        "critic_epochs:5",
+    ]
+    job = torchrun(*command, PPO_VARIANTS_RANK_TIMEOUT="8")
+    try:
+        wait_for((run / "model.zip").exists, job)
+        (second,) = (child for child in psutil.Process(job.pid).children() if child.environ().get("RANK") == "1")
+        (first,) = set(psutil.Process(job.pid).children()) - {second}
+        second.send_signal(signal.SIGSTOP)
+        wait_for(lambda: not first.is_running() or first.status() == psutil.STATUS_ZOMBIE)
+        second.kill()
+        _, errors = job.communicate(timeout=60)
+    finally:
+        job.terminate()
+    assert job.returncode != 0
+    assert "Another rank has died, or has not answered for 8 seconds" in errors
+    assert not (run / "summary.json").exists()
+
+    job = torchrun(*command)
+    output, errors = job.communicate(timeout=120)
+    assert job.returncode == 0, errors
+    assert errors.count("resuming from step") == output.count("Finished after 40,000 steps") == 1
+    assert json.loads((run / "summary.json").read_text())["ranks"] == 2
+    assert load_config(conf_file=run / "config.yml")["n_steps"] == 2000
+    with (run / "progress.csv").open() as file:
+        steps = [int(row["time/total_timesteps"]) for row in csv.DictReader(file) if row["time/iterations"]]
+    assert steps == list(range(4000, 40_001, 4000))
+
+
+def test_what_has_no_ranks_is_refused_under_torchrun(monkeypatch, tmp_path):
+    for name, value in {"TORCHELASTIC_RUN_ID": "1", "RANK": "0", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ConfigError, match="dqn cannot combine with several ranks"):
+        train(toy_config(algo="dqn"))
+    with pytest.raises(ConfigError, match=r"bench.*torchrun"):
+        bench([toy_config()], tmp_path)

@@ -1,0 +1,167 @@
+"""Gymnasium's vector envs and EnvPool as SB3's, against the real libraries."""
+
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+
+from sb3_ppo_variants import (
+    ConfigError,
+    EnvPoolVecEnv,
+    GymnasiumVecEnv,
+    LeanVecNormalize,
+    PPOVariant,
+    evaluate_policy,
+    load_config,
+    train,
+)
+from tests.helpers import VECTOR, NoiseEnv, small_model
+from tests.toy_envs import Measured
+
+
+@pytest.mark.parametrize(
+    ("cls", "mode", "space"),
+    [
+        *(
+            (SyncVectorEnv, mode, space)
+            for mode in AutoresetMode
+            for space in (VECTOR, spaces.Dict(a=VECTOR, b=spaces.Discrete(3)))
+        ),
+        (AsyncVectorEnv, AutoresetMode.NEXT_STEP, VECTOR),
+    ],
+)
+def test_every_autoreset_mode_gives_dummy_vec_envs_steps(cls, mode, space):
+    def make():
+        return Measured(NoiseEnv(observation_space=space))
+
+    options = {"context": "fork"} if cls is AsyncVectorEnv else {"copy": False}
+    ours, theirs = (
+        GymnasiumVecEnv(cls([make] * 3, autoreset_mode=mode, **options)),
+        DummyVecEnv([lambda: Monitor(make())] * 3),
+    )
+    ours.seed(5), theirs.seed(5)
+    np.testing.assert_equal(ours.reset(), theirs.reset())
+    actual, expected = ([env.step(np.arange(3)) for _ in range(40)] for env in (ours, theirs))
+    for step in actual + expected:
+        for info in step[3]:
+            info.get("episode", {}).pop("t", None)
+    np.testing.assert_equal([(*step[:3], list(step[3])) for step in actual], expected)
+    assert {info["TimeLimit.truncated"] for step in actual for info in step[3] if "episode" in info} == {True, False}
+    assert (ours.get_attr("age"), ours.has_attr("action_masks")) == (theirs.get_attr("age"), False)
+    ours.close()
+
+
+def native_cartpole(n_envs, limit=500):
+    return GymnasiumVecEnv(gym.make_vec("CartPole-v1", n_envs, max_episode_steps=limit))
+
+
+def pooled_cartpole(n_envs, limit=500):
+    return EnvPoolVecEnv("CartPole-v1", n_envs, max_episode_steps=limit, num_threads=2)
+
+
+@pytest.mark.parametrize("make", [native_cartpole, pooled_cartpole])
+def test_each_transition_is_one_of_gymnasiums_cartpole(make):
+    env, single, draw = make(8, limit=15), gym.make("CartPole-v1").unwrapped, np.random.default_rng(0)
+    env.seed(0)
+    observations, ages, endings = env.reset(), np.zeros(8), set()
+    for _ in range(60):
+        actions = draw.integers(2, size=8)
+        following, rewards, dones, infos = env.step(actions)
+        ages += 1
+        for i in range(8):
+            single.state, single.steps_beyond_terminated = observations[i].astype(float), None
+            expected, reward, terminated, _, _ = single.step(actions[i])
+            np.testing.assert_allclose(
+                infos[i]["terminal_observation"] if dones[i] else following[i], expected, atol=1e-5
+            )
+            assert (rewards[i], dones[i]) == (reward, terminated or ages[i] == 15)
+            # EnvPool reports a fall in the very last step as a time-out.
+            if not (make is pooled_cartpole and terminated and ages[i] == 15):
+                assert infos[i]["TimeLimit.truncated"] == (ages[i] == 15 and not terminated)
+            if dones[i]:
+                assert infos[i]["episode"]["r"] == infos[i]["episode"]["l"] == ages[i]
+                assert np.abs(following[i]).max() <= 0.05
+                endings.add(terminated)
+        observations, ages[dones] = following, 0
+    assert endings == {True, False}
+
+
+@pytest.mark.parametrize("make", [native_cartpole, pooled_cartpole])
+def test_a_seed_fixes_the_run_under_sb3s_wrappers(make):
+    def run(seed):
+        model = small_model(VecFrameStack(LeanVecNormalize(make(4)), 2), seed=seed).learn(256)
+        return evaluate_policy(
+            model, model.env, 4, return_episode_rewards=True
+        ), model.rollout_buffer.observations.tolist()
+
+    assert run(0) == run(0) != run(1)
+
+
+@pytest.mark.parametrize("kind", ["gymnasium", "envpool"])
+def test_python_work_does_not_grow_with_the_envs_while_nothing_ends(kind):
+    def lines_run(n_envs):
+        make = native_cartpole if kind == "gymnasium" else pooled_cartpole
+        model = PPOVariant("MlpPolicy", LeanVecNormalize(make(n_envs)), n_steps=4, batch_size=4, seed=0).learn(1)
+        (_, callback), lines = model._setup_learn(1), []
+
+        def trace(frame, event, _):
+            lines.append(event)
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            model.collect_rollouts(model.env, callback, model.rollout_buffer, 4)
+        finally:
+            sys.settrace(before)
+        return len(lines)
+
+    assert lines_run(512) < lines_run(4) + 100
+
+
+def test_a_vector_env_that_cannot_reset_in_part_is_refused():
+    class Own(CartPoleVectorEnv):
+        pass
+
+    with pytest.raises(ValueError, match=r"reset_mask.*SAME_STEP"):
+        small_model(GymnasiumVecEnv(Own(8))).learn(1024)
+
+
+@pytest.mark.parametrize(
+    ("kind", "env"), [("subproc", "CartPole-v1"), ("gymnasium", "CartPole-v1"), ("envpool", "Pendulum-v1")]
+)
+def test_the_command_takes_each_kind(kind, env, cli):
+    options = [
+        "--hyperparams",
+        "n_envs:1" if kind == "subproc" else "n_envs:2",
+        "n_steps:256",
+        "final_eval_episodes:1",
+        "--eval-freq",
+        0,
+    ]
+    assert cli("train", "--env", env, "--vec-env", kind, "-n", 512, "--run-dir", "run", *options)[0] == 0
+    assert load_config(conf_file="run/config.yml")["vec_env"] == kind
+    with open("run/episodes.csv") as file:
+        assert len(file.readlines()) > 2
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides", "message"),
+    [
+        (
+            "CartPole-v1",
+            {"vec_env": "envpool", "env_wrapper": "tests.toy_envs.Signs"},
+            "envpool.*cannot combine with env_wrapper",
+        ),
+        ("Toy-v0", {"vec_env": "envpool", "gym_packages": "tests.toy_envs"}, "EnvPool has no env 'Toy-v0'"),
+    ],
+)
+def test_what_a_batched_env_cannot_do_is_named(env, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        train(load_config(env, **overrides))
