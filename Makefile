@@ -20,8 +20,15 @@ test: $(READY)
 	$(BIN)/mypy
 	$(BIN)/pytest --quiet --numprocesses 2
 
-benchmark: $(READY)
+benchmarks/.venv/.ready: benchmarks/requirements.txt
+	$(PYTHON) -m venv benchmarks/.venv
+	benchmarks/.venv/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+benchmark: $(READY) benchmarks/.venv/.ready
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/interfaces.py
+	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/commands.py

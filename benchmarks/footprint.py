@@ -16,17 +16,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch as th
-from speed import WORKLOADS
+from contenders import our_model, sb3_model
 from tables import record
+from workloads import WORKLOADS
 
 TIMESTEPS = {"cartpole": 100_000, "halfcheetah_256": 20_000, "masked_contrib_env": 10_000, "recurrent": 2000}
 
 
 def child(algorithm: str, name: str, timesteps: str) -> None:
     th.set_num_threads(1)
-    workload = WORKLOADS[name]
-    cls = workload.peer if algorithm == "sb3" else workload.ours
-    model = cls(workload.policy, workload.make_env(), seed=0, device="cpu", **workload.hyperparameters)
+    model = (sb3_model if algorithm == "sb3" else our_model)(WORKLOADS[name])
     marks = [time.perf_counter()]
     for steps in (1, 1, int(timesteps)):
         model.learn(steps)

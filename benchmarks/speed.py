@@ -1,128 +1,79 @@
-"""Training speed beside Stable-Baselines3 or sb3-contrib: same hyperparameters, SB3's own vector env, warm.
+"""Training speed beside SB3 or sb3-contrib, SBX, RLtools and rejax, with the same hyperparameters. Linux only.
 
     python benchmarks/speed.py [--only NAME ...] [--repeats 3]
 
-Contenders take turns, and each figure is the median over the repeats. SB3 is timed at each thread count, and its
-best counts. Run it with nothing else running.
+Each contender has a process of its own. Once warm, it is timed at each thread count and keeps its best. Then the
+contenders take turns, and each figure is the median over the repeats. Run it with nothing else running.
 """
 
 import argparse
+import json
 import os
 import statistics
+import subprocess
+import sys
 import time
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
-import torch as th
-from sb3_contrib import MaskablePPO, RecurrentPPO
-from sb3_contrib.common.envs import InvalidActionEnvDiscrete
-from sb3_contrib.common.wrappers import ActionMasker
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from tables import record
+from workloads import WORKLOADS
 
-from sb3_ppo_variants import MaskablePPOVariant, PPOVariant, RecurrentPPOVariant
-
-OBJECTIVES = ("clip", "fixed_kl", "adaptive_kl")
-
-
-@dataclass
-class Workload:
-    env_id: Any
-    timesteps: int
-    normalize: bool = False
-    n_envs: int = 1
-    engine: str = "auto"
-    policy: str = "MlpPolicy"
-    peer: Any = PPO
-    ours: Any = PPOVariant
-    hyperparameters: dict[str, Any] = field(default_factory=dict)
-    learn_kwargs: dict[str, Any] = field(default_factory=dict)
-
-    def make_env(self) -> VecEnv:
-        env = make_vec_env(self.env_id, self.n_envs, seed=0)
-        return VecNormalize(env) if self.normalize else env
+HERE = Path(__file__).parent
+#: Made by ``make benchmark``, for the peers that are no dependency of ours.
+PEERS_PYTHON = HERE / ".venv/bin/python"
+THREAD_COUNTS = [count for count in (1, 2, 4, 8) if count <= len(os.sched_getaffinity(0))]
 
 
-def read_locals(locals_: dict[str, Any], globals_: dict[str, Any]) -> bool:
-    return locals_["values"] is not None
+class Contender:
+    def __init__(self, name: str, workload: str, stack: ExitStack) -> None:
+        self._command = [
+            PEERS_PYTHON if name in ("sbx", "rltools", "rejax") else sys.executable,
+            HERE / "contenders.py",
+            name,
+            workload,
+        ]
+        self._name, self._stack, self._steps = name, stack, WORKLOADS[workload].timesteps
+        self._processes: dict[int, Any] = {}
+        started = time.perf_counter()
+        self.ask(1, 1)
+        self.cold_seconds = time.perf_counter() - started
+        self.threads = min(THREAD_COUNTS, key=lambda threads: self.ask(threads, self._steps))
+
+    def steps_per_second(self) -> float:
+        return self._steps / self.ask(self.threads, self._steps)
+
+    def ask(self, threads: int, steps: int) -> float:
+        key = threads if self._name == "rltools" else 0
+        if key not in self._processes:
+            env = os.environ | ({"MKL_NUM_THREADS": str(threads)} if key else {})
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            self._processes[key] = self._stack.enter_context(subprocess.Popen(self._command, env=env, **pipes))
+        print(json.dumps([threads, steps]), file=self._processes[key].stdin, flush=True)
+        figure, self.peak_mb = json.loads(self._processes[key].stdout.readline())
+        return figure
 
 
-def masked_cartpole() -> gym.Env:
-    """A cheap masked env: no pushing outwards near the edges."""
-    return ActionMasker(gym.make("CartPole-v1"), lambda env: [(x := env.unwrapped.state[0]) > -2, x < 2])
-
-
-MASKED = {"peer": MaskablePPO, "ours": MaskablePPOVariant}
-RECURRENT = {"peer": RecurrentPPO, "ours": RecurrentPPOVariant, "policy": "MlpLstmPolicy"}
-SMALL_LSTM = {"batch_size": 256, "policy_kwargs": {"lstm_hidden_size": 64}}
-WIDE = {"n_steps": 512, "n_epochs": 20, "policy_kwargs": {"net_arch": [256, 256]}}
-WORKLOADS = {
-    "cartpole": Workload("CartPole-v1", 20_480),
-    "halfcheetah": Workload("HalfCheetah-v5", 20_480, normalize=True),
-    "halfcheetah_256": Workload("HalfCheetah-v5", 10_240, normalize=True, hyperparameters=WIDE),
-    "cartpole_torch": Workload("CartPole-v1", 20_480, engine="torch"),
-    "cartpole_callback": Workload("CartPole-v1", 20_480, learn_kwargs={"callback": read_locals}),
-    "cartpole_8_envs": Workload(
-        "CartPole-v1", 20_480, n_envs=8, hyperparameters={"n_steps": 32, "batch_size": 256, "n_epochs": 20}
-    ),
-    "masked_contrib_env": Workload(partial(InvalidActionEnvDiscrete, 80, n_invalid_actions=60), 10_240, **MASKED),
-    "masked_cartpole": Workload(masked_cartpole, 10_240, **MASKED),
-    "recurrent": Workload("CartPole-v1", 2048, **RECURRENT),
-    "recurrent_8_envs": Workload("CartPole-v1", 8192, n_envs=8, hyperparameters=SMALL_LSTM, **RECURRENT),
-}
-
-
-def steps_per_second(workload: Workload, algorithm: Any, threads: int, timesteps: int) -> float:
-    th.set_num_threads(threads)
-    model = algorithm(workload.policy, workload.make_env(), seed=0, device="cpu", **workload.hyperparameters)
-    started = time.perf_counter()
-    model.learn(timesteps, **workload.learn_kwargs)
-    return model.num_timesteps / (time.perf_counter() - started)
-
-
-def env_microseconds(workload: Workload, steps: int = 5000) -> float:
-    env = workload.make_env()
-    env.reset()
-    actions = [np.array([env.action_space.sample() for _ in range(env.num_envs)]) for _ in range(steps)]
-    started = time.perf_counter()
-    for action in actions:
-        env.step(action)
-        if workload.peer is MaskablePPO:
-            env.env_method("action_masks")
-    return (time.perf_counter() - started) / (steps * env.num_envs) * 1e6
-
-
-def measure(name: str, repeats: int) -> list[dict[str, Any]]:
-    workload = WORKLOADS[name]
-    thread_counts = [count for count in (1, 2, 4, 8) if count <= (os.cpu_count() or 1)]
-    contenders: dict[Any, tuple[Any, int]] = {count: (workload.peer, count) for count in thread_counts}
-    contenders |= {o: (partial(workload.ours, objective=o, engine=workload.engine), 1) for o in OBJECTIVES}
-    for algorithm, threads in contenders.values():
-        steps_per_second(workload, algorithm, threads, timesteps=1)  # one rollout and update, to warm up
-    runs = [
-        {key: steps_per_second(workload, *contender, workload.timesteps) for key, contender in contenders.items()}
-        for _ in range(repeats)
-    ]
-    speeds = {key: statistics.median(run[key] for run in runs) for key in contenders}
-    best_threads = max(thread_counts, key=speeds.__getitem__)
-    env_cost = env_microseconds(workload)
-    return [
-        {
-            "workload": name,
-            "objective": objective,
-            "steps_per_second": round(speeds[objective]),
-            "sb3_steps_per_second": round(speeds[best_threads]),
-            "sb3_threads": best_threads,
-            "speedup": round(speeds[objective] / speeds[best_threads], 2),
-            "vec_env_us_per_step": round(env_cost, 1),
+def measure(workload: str, repeats: int) -> Iterator[dict[str, Any]]:
+    with ExitStack() as stack:
+        contenders = {name: Contender(name, workload, stack) for name in ("ours", *WORKLOADS[workload].contenders)}
+        runs = [{name: each.steps_per_second() for name, each in contenders.items()} for _ in range(repeats)]
+        speeds = {name: statistics.median(run[name] for run in runs) for name in contenders}
+        peaks = {name: round(each.peak_mb) for name, each in contenders.items()}
+        bare_env = min(contenders["ours"].ask(threads, 0) for threads in THREAD_COUNTS)
+    for name, each in contenders.items():
+        yield {
+            "workload": workload,
+            "contender": name,
+            "threads": each.threads,
+            "steps_per_second": round(speeds[name]),
+            "ours_over_it": round(speeds["ours"] / speeds[name], 2),
+            "bare_env_us": round(bare_env, 1),
+            "peak_mb": peaks[name],
+            "cold_start_seconds": round(each.cold_seconds, 1),
         }
-        for objective in OBJECTIVES
-    ]
 
 
 def main() -> None:

@@ -56,7 +56,8 @@ def test_failures_do_not_stop_the_others(cli):
     status, out, _ = cli("bench", suite(SUITE.replace("  clip:\n", faults)), "--seeds", 1, "--n-jobs", 2)
     assert (status, "2 failed, 1 diverged, 1 finished" in out) == (1, True)
     report = cli("report", "runs/suite")[1]
-    for words in ("worker process died", "the simulator broke", "infinite reward at timestep 300"):
+    # The timestep varies: a run may be resumed after its neighbour has taken the workers down.
+    for words in ("worker process died", "the simulator broke", "infinite reward at timestep"):
         assert words in out
         assert words in report
 

@@ -13,7 +13,8 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from sb3_ppo_variants import ConfigError, load_config, train
 from sb3_ppo_variants.experiments.config.building import build_env, build_model
 from sb3_ppo_variants.experiments.config.expressions import with_code_loaded
-from sb3_ppo_variants.experiments.config.resolve import SHIPPED, ConfigFile
+from sb3_ppo_variants.experiments.config.resolve import ConfigFile
+from sb3_ppo_variants.experiments.config.yaml_io import SHIPPED
 from tests.helpers import logs_of, run_python, toy_config, zoo_configs
 
 
@@ -77,7 +78,7 @@ Pendulum-v1:
     while isinstance(env, VecEnvWrapper):
         chain.append(type(env).__name__)
         env = env.venv
-    assert chain[:3] == ["VecFrameStack", "VecNormalize", "VecCheckNan"]
+    assert chain[:3] == ["VecFrameStack", "LeanVecNormalize", "VecCheckNan"]
     outer = env.envs[0]
     assert [type(outer), type(outer.env)] == [gym.wrappers.TimeAwareObservation, gym.wrappers.ClipReward]
     assert is_wrapped(outer.env.env, Monitor)

@@ -121,7 +121,9 @@ def test_resuming_is_exact_and_the_file_opens_on_the_cpu(tmp_path):
 
     first = start().learn(128)
     first.save(tmp_path / "model")
-    resumed = PPOVariant.load(tmp_path / "model", first.env, force_reset=False).learn(128, reset_num_timesteps=False)
+    resumed = PPOVariant.load(tmp_path / "model", first.env, "cuda", force_reset=False).learn(
+        128, reset_num_timesteps=False
+    )
     assert_identical(resumed, start().learn(256))
     assert load_agent(tmp_path / "model", "cpu").predict({"a": np.zeros(5)})[0].shape == (3,)
 

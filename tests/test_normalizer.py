@@ -49,7 +49,8 @@ def test_each_checkpoint_has_its_own_statistics(trained, path):
 
 
 def test_predict_keeps_sb3s_meaning(trained, path):
-    ours, theirs = (cls.load(path, device="cpu").predict(RAW, deterministic=True)[0] for cls in (PPOVariant, PPO))
+    models = PPOVariant.load(path, device="cpu", engine="torch"), PPO.load(path, device="cpu")
+    ours, theirs = (model.predict(RAW, deterministic=True)[0] for model in models)
     np.testing.assert_array_equal(ours, theirs)
 
 
@@ -116,7 +117,9 @@ def test_missing_statistics_are_reported_and_can_be_joined(path):
     with pytest.warns(UserWarning, match="lacks the statistics"):
         PPOVariant.load(path, raw_env())
     PPOVariant.load(path, VecNormalize.load(path.with_suffix(".pkl"), raw_env())).save(path)
-    np.testing.assert_array_equal(load_agent(path).predict(RAW, deterministic=True)[0], act(theirs))
+    agent = load_agent(path)
+    agent.engine = "torch"  # SB3's own arithmetic, and so its very bits
+    np.testing.assert_array_equal(agent.predict(RAW, deterministic=True)[0], act(theirs))
 
 
 def test_the_best_model_of_an_eval_callback_has_its_statistics(tmp_path):

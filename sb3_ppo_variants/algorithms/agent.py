@@ -88,7 +88,7 @@ class SavedModel:
                 "If that changes observations or actions, use PPOVariant.load with the env wrapped as in training.",
                 stacklevel=3,
             )
-        return Agent(policy, self.preprocessing, data.get("use_masking", True))
+        return Agent(policy, self.preprocessing, data.get("use_masking", True), self.extras.get("engine", "auto"))
 
 
 class Agent(MaskedPredictor):

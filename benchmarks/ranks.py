@@ -1,0 +1,35 @@
+"""Steps a second of one rank and of two, with the spinning_up recipe on Hopper-v5, through the command.
+
+    python benchmarks/ranks.py
+
+The figure is the run's own ``steps_per_second``: after start-up, and without evaluation. Medians of interleaved runs.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tables import record
+
+TRAIN = "-m sb3_ppo_variants train --env Hopper-v5 --recipe spinning_up -n 80000 --seed 0 --eval-freq 0 --no-progress"
+
+
+def steps_per_second(ranks: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
+        command = [sys.executable, *launcher, *TRAIN.split(), "--run-dir", folder]
+        subprocess.run(command, check=True, capture_output=True)
+        return json.loads(Path(folder, "summary.json").read_text())["steps_per_second"]
+
+
+if __name__ == "__main__":
+    runs = [[steps_per_second(ranks) for ranks in (1, 2)] for _ in range(3)]
+    speeds = [statistics.median(each) for each in zip(*runs, strict=True)]
+    rows = [
+        {"ranks": n, "steps_per_second": speed, "speedup": round(speed / speeds[0], 2)}
+        for n, speed in enumerate(speeds, 1)
+    ]
+    record(rows, "ranks")
