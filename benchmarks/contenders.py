@@ -74,7 +74,7 @@ def rltools_module(name: str) -> Any:
     workload = WORKLOADS[name]
     sizes = DEFAULTS | workload.settings
     return rltools.PPO(
-        lambda: seeded(gym.make(workload.env_id)),
+        lambda: for_rltools(gym.make(workload.env_id)),
         interface_name=name,
         enable_evaluation=False,
         TOTAL_STEP_LIMIT=10**9,
@@ -90,7 +90,9 @@ def rltools_module(name: str) -> Any:
     )
 
 
-def seeded(env: gym.Env) -> gym.Env:
+def for_rltools(env: gym.Env) -> gym.Env:
+    """It insists on these bounds. Declaring them spares it the cost of a rescaling wrapper."""
+    env.action_space = gym.spaces.Box(-1, 1, env.action_space.shape)
     env.reset(seed=0)
     return env
 

@@ -73,6 +73,7 @@ OTHER_MODELS = {
     "tanh_mean": {"policy": "MlpTanhPolicy", "objective": "fixed_kl", "policy_kwargs": {"ortho_init": False}},
     "chunks": SDE | {"n_steps": 150, "batch_size": None, "objective": "fixed_kl"},
     "chunks_plain": {"n_steps": 150, "batch_size": None, "max_grad_norm": None, "ent_coef": 0.05},
+    "wide": {"batch_size": 60, "learning_rate": 3e-4, "policy_kwargs": {"net_arch": [250, 203]}},
     "critic": {"critic_learning_rate": 1e-2, "critic_epochs": 5, "target_kl": 0.002},
     "shorter_critic": {"critic_epochs": 1, "fixed_std": 0.5},
     "from_returns": {"recompute_advantage": "returns", "standardize_returns": True, "clip_range_vf": 0.1},
@@ -130,12 +131,17 @@ def test_gsde_noise_lasts_for_its_period_and_has_its_variance():
     assert stats.kstest(standardised.ravel(), "norm").pvalue > 1e-3
 
 
-def test_a_second_thread_changes_nothing_but_the_speed():
+@pytest.mark.parametrize("case", ["sde_kl", "critic", "from_gae"])
+def test_a_second_thread_changes_nothing_but_the_speed(case):
     def run(threads):
         th.set_num_threads(threads)
         try:
             return small_model(
-                batch_size=64, engine="fused", policy_kwargs={"net_arch": [256, 256], "ortho_init": False}
+                noise_env("box"),
+                **OTHER_MODELS[case],
+                batch_size=64,
+                engine="fused",
+                policy_kwargs={"net_arch": [256, 256], "ortho_init": False},
             ).learn(128)
         finally:
             th.set_num_threads(1)

@@ -12,6 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from sb3_ppo_variants.envs.episodes import ended_envs
 from sb3_ppo_variants.envs.observations import map_arrays, take_rows
 
 
@@ -58,7 +59,8 @@ class BatchedVecEnv(VecEnv):
         self._returns += rewards
         self._steps += 1
         rewards = np.array(rewards, np.float32)
-        if len(ended := dones.nonzero()[0]):
+        if ended_envs(dones):
+            ended = dones.nonzero()[0]
             timed_out, seconds = np.logical_not(terminated)[ended].tolist(), round(time.time() - self._started, 6)
             returns, lengths = self._returns[ended].round(6).tolist(), (self._steps - self._first_steps[ended]).tolist()
             self._returns[ended], self._first_steps[ended] = 0, self._steps

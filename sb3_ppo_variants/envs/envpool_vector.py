@@ -14,6 +14,7 @@ from sb3_ppo_variants.checks import check_integer
 from sb3_ppo_variants.envs.batched import BatchedVecEnv, Infos, Restart
 from sb3_ppo_variants.errors import missing_extra
 
+_TOO_CHEAP_FOR_THREADS = ("envpool.classic_control", "envpool.toy_text")
 _SEEDS = 2**30  # a pool adds each env's index to its seed, in 32 signed bits
 
 
@@ -21,7 +22,7 @@ class EnvPoolVecEnv(BatchedVecEnv):
     """A synchronous pool. EnvPool fixes its seeds as it is made, so the reset after ``seed`` makes a new one.
 
     :param env_id: One of ``envpool.list_all_envs()``
-    :param options: For ``envpool.make``. ``num_threads`` defaults to torch's
+    :param options: For ``envpool.make``. ``num_threads`` defaults to torch's, or to one for the cheapest tasks
     """
 
     def __init__(self, env_id: str, n_envs: int = 1, **options: Any) -> None:
@@ -37,9 +38,11 @@ class EnvPoolVecEnv(BatchedVecEnv):
         if fixed := options.keys() & {"num_envs", "batch_size", "max_num_players"}:
             raise ValueError(f"EnvPoolVecEnv steps n_envs single-player envs together, so it cannot take {fixed}")
         self._env_id = env_id
+        families = [base.__module__ for base in type(envpool.make_spec(env_id)).__mro__]
+        threads = 1 if any(family.startswith(_TOO_CHEAP_FOR_THREADS) for family in families) else th.get_num_threads()
         self._pool_options = {
             "num_envs": check_integer("n_envs", n_envs, 1),
-            "num_threads": th.get_num_threads(),
+            "num_threads": threads,
         } | options
         self._make(options.get("seed", secrets.randbelow(_SEEDS)))
         actions = self.simulator.action_space

@@ -21,7 +21,8 @@ class LeanDummyVecEnv(DummyVecEnv):
         for index, env in enumerate(self.envs):
             observation, rewards[index], terminated, truncated, info = env.step(actions[index])
             # Some envs reuse their dict, or the arrays in it.
-            infos[index] = info = info.copy() if _IMMUTABLE.issuperset(map(type, info.values())) else _copied(info)
+            shallow = not info or _IMMUTABLE.issuperset(map(type, info.values()))
+            infos[index] = info = info.copy() if shallow else _copied(info)
             info["TimeLimit.truncated"] = truncated and not terminated
             dones[index] = done = terminated or truncated
             if done:

@@ -1,6 +1,7 @@
 """SB3's ``VecNormalize`` at a tenth of its cost."""
 
 import copy
+import math
 from functools import cache
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from sb3_ppo_variants.envs.episodes import ended_envs
 
 
 class LeanVecNormalize(VecNormalize):
@@ -27,7 +30,7 @@ class LeanVecNormalize(VecNormalize):
             observations = self._absorb(observations, self.obs_rms)
 
         rewards = self._absorb_rewards(rewards)
-        for index in dones.nonzero()[0].tolist():
+        for index in ended_envs(dones):
             self.returns[index] = 0
             if "terminal_observation" in infos[index]:
                 infos[index]["terminal_observation"] = self.normalize_obs(infos[index]["terminal_observation"])
@@ -48,35 +51,38 @@ class LeanVecNormalize(VecNormalize):
             loaded.__class__ = LeanVecNormalize
         return loaded
 
-    def _absorb(self, batch: np.ndarray, moments: RunningMeanStd) -> np.ndarray:
+    def _absorb(self, batch: np.ndarray, rms: RunningMeanStd) -> np.ndarray:
         """Count a batch of observations in, if training, and normalise it."""
-        # New arrays, as in SB3, so that a reference to the statistics is a snapshot. The reshapes guard the bounds.
-        mean, var = np.array(moments.mean, np.float64), np.array(moments.var, np.float64)
-        size, width = len(batch), mean.size
-        flat_mean, flat_var = mean.ravel(), var.reshape(width)
-        rows = np.array(batch, np.float64, order="C").reshape(size, width)
-        if self.training:
-            if size == 1:
-                batch_mean, squares = rows[0], np.zeros(width)
-            else:
-                batch_mean, batch_var = _mean_and_var(batch)
-                batch_mean, squares = (np.array(x, np.float64).ravel() for x in (batch_mean, batch_var * size))
-            _kernels().merge(flat_mean, flat_var, moments.count, batch_mean, squares, size)
-            moments.mean, moments.var, moments.count = mean, var, size + moments.count
-        out = np.empty(batch.shape, np.float32)
-        _kernels().standardise(rows, flat_mean, flat_var, self.epsilon, self.clip_obs, out.ravel())
+        # New arrays, as in SB3, so that a reference to the statistics is a snapshot.
+        mean, var = np.array(rms.mean, float, order="C"), np.array(rms.var, float, order="C")
+        flat = moments = batch.astype(float).ravel()
+        size, out = len(batch) if self.training else 0, np.empty(batch.shape, np.float32)
+        if size > 1:
+            batch_mean, batch_var = _mean_and_var(batch)
+            moments = np.array([batch_mean, batch_var * size], float).ravel()
+        _compiled().absorb(
+            flat, mean.ravel(), var.ravel(), rms.count, moments, size, self.epsilon, self.clip_obs, out.ravel()
+        )
+        if size:
+            rms.mean, rms.var, rms.count = mean, var, size + rms.count
         return out
 
     def _absorb_rewards(self, rewards: np.ndarray) -> np.ndarray:
-        wide = np.array(rewards, np.float64).reshape(len(self.returns))
+        rms, size = self.ret_rms, len(rewards)
+        # For one env, Python's floats are quicker than arrays.
+        wide: Any = rewards.item() if size == 1 else rewards.astype(float)
         if self.training:
-            self.returns = returns = self.returns * self.gamma + wide
-            mean, var = (returns[0], 0.0) if len(returns) == 1 else _mean_and_var(returns)
-            self.ret_rms.update_from_moments(mean, var, len(returns))  # type: ignore[arg-type]
-        out = wide.astype(np.float32)
-        if self.norm_reward:
-            _kernels().scale(wide, float(self.ret_rms.var), self.epsilon, self.clip_reward, out)
-        return out
+            returns = (self.returns.item() if size == 1 else self.returns) * self.gamma + wide
+            mean, var = (returns, 0.0) if size == 1 else _mean_and_var(returns)
+            mean, var = _compiled().merged(float(rms.mean), float(rms.var), rms.count, mean, var * size, size)
+            rms.mean, rms.var, rms.count = np.float64(mean), np.float64(var), size + rms.count  # type: ignore[assignment]
+            self.returns = np.array([returns]) if size == 1 else returns
+        if not self.norm_reward:
+            return rewards.astype(np.float32)
+        std, limit = math.sqrt(rms.var + self.epsilon), self.clip_reward
+        if size == 1 and std:
+            return np.array([_compiled().standardised(wide, std, limit)], np.float32)
+        return np.minimum(np.maximum(rewards.astype(float) / std, -limit), limit).astype(np.float32)
 
 
 def _mean_and_var(batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -89,7 +95,7 @@ def _mean_and_var(batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @cache
-def _kernels() -> Any:
+def _compiled() -> Any:
     """Importing Numba takes a while, so it waits for the first step."""
     from sb3_ppo_variants.envs import moments
 

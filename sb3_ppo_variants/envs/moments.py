@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 import numpy as np
-from numba import float32, float64
+from numba import float32, float64, int64
 from numba.extending import register_jitable
 
 from sb3_ppo_variants.compiling import Kernels
@@ -13,34 +13,41 @@ KERNELS = Kernels([Path(__file__)], error_model="numpy")
 _VECTOR = float64[::1]
 
 
-@KERNELS.declare(_VECTOR, _VECTOR, float64, _VECTOR, _VECTOR, float64)
-def merge(
-    mean: np.ndarray, var: np.ndarray, count: float, batch_mean: np.ndarray, batch_squares: np.ndarray, size: float
-) -> None:
-    """Update ``mean`` and ``var`` in place (Chan et al. 1979). ``batch_squares`` sums the squared deviations."""
-    total = count + size
-    for i in range(len(mean)):
-        delta = batch_mean[i] - mean[i]
-        mean[i] += delta * size / total
-        var[i] = (var[i] * count + batch_squares[i] + delta * delta * count * size / total) / total
+@register_jitable(error_model="numpy")
+def merged(mean: float, var: float, count: float, batch_mean: float, squares: float, size: int) -> tuple[float, float]:
+    """The mean and variance with a batch counted in (Chan et al. 1979). ``squares`` sums its squared deviations."""
+    delta, total = batch_mean - mean, count + size
+    return mean + delta * size / total, (var * count + squares + delta * delta * count * size / total) / total
 
 
 @register_jitable(error_model="numpy")
-def _standardised(deviation: float, var: float, epsilon: float, limit: float) -> float:
-    value = deviation / math.sqrt(var + epsilon)
+def standardised(deviation: float, std: float, limit: float) -> float:
+    value = deviation / std
     return limit if value > limit else -limit if value < -limit else value  # a NaN stays one
 
 
-@KERNELS.declare(float64[:, ::1], _VECTOR, _VECTOR, float64, float64, float32[::1])
-def standardise(
-    batch: np.ndarray, mean: np.ndarray, var: np.ndarray, epsilon: float, limit: float, flat_out: np.ndarray
+@KERNELS.declare(_VECTOR, _VECTOR, _VECTOR, float64, _VECTOR, int64, float64, float64, float32[::1])
+def absorb(
+    batch: np.ndarray,
+    mean: np.ndarray,
+    var: np.ndarray,
+    count: float,
+    moments: np.ndarray,
+    size: int,
+    epsilon: float,
+    limit: float,
+    out: np.ndarray,
 ) -> None:
-    for row in range(len(batch)):
-        for i in range(len(mean)):
-            flat_out[row * len(mean) + i] = _standardised(batch[row, i] - mean[i], var[i], epsilon, limit)
+    """Count ``size`` rows into ``mean`` and ``var``, in place, and then normalise the flat ``batch``.
 
-
-@KERNELS.declare(_VECTOR, float64, float64, float64, float32[::1])
-def scale(rewards: np.ndarray, var: float, epsilon: float, limit: float, out: np.ndarray) -> None:
-    for i in range(len(rewards)):
-        out[i] = _standardised(rewards[i], var, epsilon, limit)
+    :param moments: The batch's means, and then for several rows its sums of squared deviations
+    """
+    width = len(mean)
+    if len(var) != width or len(out) != len(batch) or len(batch) % width or len(moments) < min(size, 2) * width:
+        raise ValueError("The observations do not have the shape of the normaliser's statistics")
+    for i in range(width):
+        if size:
+            mean[i], var[i] = merged(mean[i], var[i], count, moments[i], moments[width + i] if size > 1 else 0.0, size)
+        std = math.sqrt(var[i] + epsilon)
+        for place in range(i, len(batch), width):
+            out[place] = standardised(batch[place] - mean[i], std, limit)

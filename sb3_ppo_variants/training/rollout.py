@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ppo_variants.engines.interface import Engine, Outputs
+from sb3_ppo_variants.envs.episodes import ended_envs
 from sb3_ppo_variants.envs.masks import MaskChecker, require_masks
 from sb3_ppo_variants.errors import NonFiniteError
 from sb3_ppo_variants.training.callbacks import is_watching
@@ -124,10 +125,10 @@ def collect_rollout(
                 collector.flush()
                 return False
 
-            ended = dones.nonzero()[0]
-            if len(ended) or not quiet_infos:
+            ended = ended_envs(dones)
+            if ended or not (quiet_infos or (len(infos) == 1 and "episode" not in infos[0])):
                 model._update_info_buffer(infos, dones)
-                for index in ended.tolist():
+                for index in ended:
                     timeout = ends.bootstrap(
                         collector.critic, infos[index], n_steps, index, states, model.num_timesteps
                     )

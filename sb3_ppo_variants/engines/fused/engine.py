@@ -14,12 +14,13 @@ from sb3_ppo_variants.engines.fused.collector import FusedCollector
 from sb3_ppo_variants.engines.fused.kernels.jit import KERNELS
 from sb3_ppo_variants.engines.fused.learner import FusedLearner
 from sb3_ppo_variants.engines.fused.mlp import FusedMlp
+from sb3_ppo_variants.engines.fused.paired_learner import PairedLearner
 from sb3_ppo_variants.engines.fused.storage import FlatStorage
 from sb3_ppo_variants.objectives.loss import Loss
 
 # Multiply-adds in the largest matrix product. Below the first, handing the critic to a thread costs about what it
 # saves, and below the second, so does waking BLAS's threads.
-_WORTH_A_HELPER, _WORTH_THREADS = 2**21, 2**24
+_WORTH_A_HELPER, _WORTH_THREADS = 2**23, 2**24
 
 
 class FusedEngine:
@@ -53,7 +54,8 @@ class FusedEngine:
         threads = self._threads(min(rows, len(mlp.work)), _WORTH_THREADS)
         helped = helped and threads <= 2
         with blas_threads(1 if helped else threads), ThreadPoolExecutor(1) if helped else nullcontext() as helper:
-            learner = FusedLearner(mlp, buffer, loss, batch_size, helper)
+            arguments = (mlp, buffer, loss, batch_size)
+            learner = PairedLearner(helper, *arguments) if helper else FusedLearner(*arguments)
             yield learner
             learner.publish_gradients()
 

@@ -10,6 +10,7 @@ CATEGORICAL, BERNOULLI, GAUSSIAN = range(3)
 
 # A network is a table with a row for each linear layer. Offsets are into the flat arrays of weights and gradients.
 N_INPUTS, N_OUTPUTS, WEIGHT_OFFSET, BIAS_OFFSET, ACTIVATION, ACTIVATION_PARAMETER, WORK_OFFSET = range(7)
+SMALL_PRODUCT = 7  # the same in each row: see blas.small_product
 
 # An action head is a vector: its distribution, the offset of log_std, the columns of gSDE's log_std (0 without gSDE),
 # whether gSDE uses expln, and then the sizes of its categorical groups.
@@ -25,8 +26,8 @@ NORMALIZE, REVERSE_KL, MOVED_REFERENCE, COEFFICIENTS = range(6, 10)
 # Adam has a table with a row for each part: its span of the flat arrays, and its span of the step counts.
 START, STOP, FIRST_COUNT, LAST_COUNT = range(4)
 
-#: Multiply-adds up to which OpenBLAS multiplies without packing, at the full speed of the core.
-SMALL_PRODUCT = 1_000_000
+#: Below this many rows, cutting a product into small ones does not pay.
+FEWEST_ROWS = 8
 
 #: What SB3's gSDE adds to a variance, and inside expln.
 SDE_EPSILON = 1e-6

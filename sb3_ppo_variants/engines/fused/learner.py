@@ -1,9 +1,7 @@
 """Gradients by an explicit backward pass, and Adam steps, in three kernel calls a minibatch."""
 
+import math
 from collections.abc import Iterator
-from concurrent.futures import Executor
-from operator import add
-from typing import Any
 
 import numpy as np
 import torch as th
@@ -26,13 +24,8 @@ _MAX_COEFFICIENTS = 2
 
 
 class FusedLearner:
-    """:param helper: A thread that takes the critic's pass while this one takes the actor's"""
-
-    def __init__(
-        self, mlp: FusedMlp, buffer: RolloutBuffer, loss: Loss, batch_size: int, helper: Executor | None
-    ) -> None:
-        self._mlp, self._buffer, self._loss, self._batch_size, self._helper = mlp, buffer, loss, batch_size, helper
-        self.critic = FusedCritic(mlp)
+    def __init__(self, mlp: FusedMlp, buffer: RolloutBuffer, loss: Loss, batch_size: int) -> None:
+        self._mlp, self._buffer, self._loss, self._batch_size = mlp, buffer, loss, batch_size
         self._n_rows = n_rows = buffers.flatten(buffer)
         fits = n_rows * mlp.encoder.width <= MAX_FEATURES
         self._all_features = mlp.encode(buffer.observations, n_rows) if fits else None
@@ -53,9 +46,13 @@ class FusedLearner:
         spans = flat.spans()
         self._adam = (flat.weights, flat.gradients, flat.means, flat.squares, flat.step_counts, spans, options)
         start, middle, stop = spans[0, at.START], spans[1, at.START], spans[1, at.STOP]
-        slices = {ACTOR: slice(start, middle), CRITIC: slice(middle, stop), BOTH: slice(start, stop)}
-        self._flat_gradients = {parts: flat.gradients[span] for parts, span in slices.items()}
+        actors, critics, nothing = flat.gradients[start:middle], flat.gradients[middle:stop], flat.gradients[:0]
+        self._flat_gradients = {ACTOR: (actors, nothing), CRITIC: (nothing, critics), BOTH: (actors, critics)}
         self._unapplied = BOTH, 1.0
+
+    @property
+    def critic(self) -> FusedCritic:
+        return FusedCritic(self._mlp)
 
     def fix_reference(self) -> None:
         parameters, log_stds, self._samples[at.REFERENCE_LOG_PROB] = self._distributions()
@@ -67,23 +64,14 @@ class FusedLearner:
 
     def compute_gradients(self, minibatch: np.ndarray, parts: int) -> None:
         self._unapplied = parts, 1.0
-        features, gathered = self._all_features, 0
-        if features is None:
-            features, gathered = self._mlp.encode(take_rows(self._buffer.observations, minibatch), len(minibatch)), 1
-        if self._helper is None or parts != BOTH:
-            self._means = passes.compute_gradients(*self._arguments, features, minibatch, gathered, parts)
-            return
-        batch: Any = (features, minibatch, gathered)
-        critics = self._helper.submit(lambda: passes.compute_gradients(*self._helpers_arguments, *batch, CRITIC))
-        actors = passes.compute_gradients(*self._arguments, *batch, ACTOR)
-        self._means = tuple(map(add, actors, critics.result()))
+        self._means = passes.compute_gradients(*self._arguments, *self._inputs(minibatch), parts)
 
     def gradients(self, parts: int) -> list[th.Tensor]:
         return self._storage.gradients_of(parts)
 
     def read_stats(self, parts: int) -> MinibatchStats:
-        # Half the cost of the class's own constructor.
-        return tuple.__new__(MinibatchStats, (*self._means, adam.norm(self._flat_gradients[parts]), 0.0))
+        norm = math.sqrt(adam.squared_norm(*self._flat_gradients[parts]))
+        return tuple.__new__(MinibatchStats, (*self._means, norm, 0.0))  # at half the cost of the class's constructor
 
     def apply_step(self, parts: int, gradient_scale: float, rates: Rates | None) -> None:
         self._unapplied = parts, gradient_scale
@@ -103,17 +91,21 @@ class FusedLearner:
     def publish_gradients(self) -> None:
         """Leave the last clipped gradients on the parameters. The steps scale them in passing, to save a write."""
         parts, scale = self._unapplied
-        self._flat_gradients[parts] *= scale
+        for gradients in self._flat_gradients[parts]:
+            gradients *= scale
         self._storage.publish_gradients()
+
+    def _inputs(self, minibatch: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        if self._all_features is not None:
+            return self._all_features, minibatch, 0
+        return self._mlp.encode(take_rows(self._buffer.observations, minibatch), len(minibatch)), minibatch, 1
 
     def _set_reference(self, parameters: np.ndarray, log_stds: np.ndarray) -> None:
         mlp = self._mlp
         self._reference = (parameters, log_stds)
         tables = (self._masks, self._samples, self._actions, parameters, log_stds)
-        rest = (mlp.critic, *tables, _loss_vector(self._loss), mlp.storage.gradients)
-        self._arguments = (*mlp.arrays, *rest)
-        if self._helper:
-            self._helpers_arguments = (*mlp.arrays[:-1], mlp.new_work(), *rest)
+        self._shared_arguments = (mlp.critic, *tables, _loss_vector(self._loss), mlp.storage.gradients)
+        self._arguments = (*mlp.arrays, *self._shared_arguments)
 
     def _distributions(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The parameters, log standard deviations and log-probabilities for the whole rollout."""

@@ -8,13 +8,14 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.fused import support
+from sb3_ppo_variants.engines.fused.blas import small_product
 from sb3_ppo_variants.engines.fused.features import Encoder
 from sb3_ppo_variants.engines.fused.kernels import passes
 from sb3_ppo_variants.envs.observations import take_rows
 from sb3_ppo_variants.policies.bounded import BoundedMean
 
-# Rows that a pass takes at once: for a narrow network, as many as keep its products small.
-_NARROW_CHUNK, _WIDE_CHUNK = 128, 1024
+# Rows that a pass takes at once: few keep a narrow network's activations in the cache, and many suit a wide one.
+_NARROW_CHUNK, _WIDE_CHUNK, _NARROW_LAYER = 128, 1024, 2**16
 # One-hot and image features can be far larger than their observations, so only this many are made at a time.
 MAX_FEATURES = 2**22
 
@@ -36,7 +37,7 @@ class FusedMlp:
         self.actor = self._tabulate(actor, at.TANH if isinstance(policy, BoundedMean) else at.IDENTITY)
         self.critic = self._tabulate(critic, at.IDENTITY)
         self._largest = storage.largest_size
-        self._chunk = min(max_rows, _NARROW_CHUNK if _NARROW_CHUNK * self._largest <= at.SMALL_PRODUCT else _WIDE_CHUNK)
+        self._chunk = min(max_rows, _NARROW_CHUNK if self._largest <= _NARROW_LAYER else _WIDE_CHUNK)
         self.work = self.new_work()
 
         self.distribution, self.group_sizes = support.action_head(policy)
@@ -75,7 +76,7 @@ class FusedMlp:
         for linear, activation in zip(modules[::2], [*activations, (last_activation, 0.0)], strict=True):
             n_outputs, n_inputs = linear.weight.shape
             offsets = self._offsets[id(linear.weight)], self._offsets[id(linear.bias)]
-            table.append([n_inputs, n_outputs, *offsets, *activation, work_offset])
+            table.append([n_inputs, n_outputs, *offsets, *activation, work_offset, small_product()])
             work_offset += 2 * at.padded(n_outputs)
         self._work_width = max(self._work_width, work_offset)
         return np.array(table, np.float64)

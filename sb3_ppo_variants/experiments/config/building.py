@@ -44,8 +44,11 @@ def make_one_env(config: RunConfig, fallback_time_limit: int | None = None) -> g
     if spec.max_episode_steps is None and not registry.is_atari(spec):
         spec = replace(spec, max_episode_steps=fallback_time_limit)
     with _building(config, "env_kwargs" if "env_kwargs" in config.settings else None), registry.extras_named(spec):
-        # `check_env` does the checker's work, once, and with errors in place of warnings.
-        env = gym.make(replace(spec, disable_env_checker=True), **with_code_loaded(config.get("env_kwargs", {})))
+        # `check_env` does the checker's work, once, and with errors in place of warnings. Monitor enforces order.
+        env = gym.make(
+            replace(spec, disable_env_checker=True, order_enforce=False),
+            **with_code_loaded(config.get("env_kwargs", {})),
+        )
     with _building(config, "env_wrapper"), registry.extras_named(spec):
         env = _wrapped(Monitor(env, **config.get("monitor_kwargs", {})), config.get("env_wrapper", ()))
     return EpisodeMetrics(env, config["metrics"]) if "metrics" in config.settings else env

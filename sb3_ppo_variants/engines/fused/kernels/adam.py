@@ -24,9 +24,10 @@ def _sum_of_squares(vector: np.ndarray) -> np.float32:
     return total
 
 
-@kernel(_VECTOR)
-def norm(vector: np.ndarray) -> float:
-    return math.sqrt(_sum_of_squares(vector))
+@kernel(_VECTOR, _VECTOR, nogil=True)
+def squared_norm(first: np.ndarray, second: np.ndarray) -> float:
+    """Of two vectors joined. It equals the sum of a call for each, to the last bit."""
+    return np.float64(_sum_of_squares(first)) + np.float64(_sum_of_squares(second))
 
 
 @kernel(

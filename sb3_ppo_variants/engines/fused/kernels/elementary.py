@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sb3_ppo_variants.engines.fused.kernels.jit import helper
+from sb3_ppo_variants.engines.fused.kernels.jit import formula
 
 f32 = np.float32
 ZERO, HALF, ONE, TWO = f32(0), f32(0.5), f32(1), f32(2)
@@ -25,7 +25,7 @@ _E1, _E2, _E3, _E4, _E5 = (f32(a / 2) for a in (0.254829592, -0.284496736, 1.421
 _NORMAL_PEAK = f32(1 / math.sqrt(2 * math.pi))
 
 
-@helper
+@formula
 def _exp_parts(x: f32) -> tuple[f32, f32]:
     """``scale`` and ``rest`` such that exp(x) = scale (1 + rest), for |x| < 87."""
     rounded = f32(x * _LOG2_E + _ROUNDER)
@@ -35,39 +35,39 @@ def _exp_parts(x: f32) -> tuple[f32, f32]:
     return np.int32(rounded.view(np.int32) << 23).view(np.float32), rest
 
 
-@helper
+@formula
 def exp_negative(x: f32) -> f32:
     """exp(x) where it cannot overflow."""
     scale, rest = _exp_parts(x)
     return ZERO if x < -_EXP_LIMIT else scale + scale * rest
 
 
-@helper
+@formula
 def exp(x: f32) -> f32:
     return f32(np.inf) if x > _EXP_LIMIT else exp_negative(x)
 
 
-@helper
+@formula
 def expm1_negative(x: f32) -> f32:
     """exp(x) - 1 for x <= 0."""
     scale, rest = _exp_parts(x)
     return -ONE if x < -_EXP_LIMIT else (scale - ONE) + scale * rest
 
 
-@helper
+@formula
 def tanh(x: f32) -> f32:
     e = expm1_negative(-TWO * abs(x))
     magnitude = -e / (e + TWO)
     return -magnitude if x < ZERO else magnitude
 
 
-@helper
+@formula
 def sigmoid(x: f32) -> f32:
     e = exp_negative(-abs(x))
     return (e if x < ZERO else ONE) / (ONE + e)
 
 
-@helper
+@formula
 def normal_cdf_and_pdf(x: f32) -> tuple[f32, f32]:
     bell = exp_negative(-HALF * x * x)
     t = ONE / (ONE + _ERFC_P * abs(x))

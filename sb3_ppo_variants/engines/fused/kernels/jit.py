@@ -15,6 +15,7 @@ from sb3_ppo_variants.objectives import formulas, loss
 
 # Never "nnan" or "ninf": they would let NaNs pass unseen. The NumPy error model keeps divisions free of branches.
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
+_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SOURCES = [
     *sorted(Path(__file__).parent.glob("*.py")),
     *(Path(str(m.__file__)) for m in (layout, parts, formulas, loss)),
@@ -24,14 +25,19 @@ KERNELS = Kernels(_SOURCES, **_OPTIONS)
 kernel = KERNELS.declare
 
 
-def helper(function: Function) -> Function:
-    """Make a function callable from kernels."""
+def formula(function: Function) -> Function:
+    """Make a function of numbers callable from kernels, and leave it plain Python too."""
     return register_jitable(**_OPTIONS)(function)
+
+
+def helper(function: Function) -> Function:
+    """Make a function callable from kernels alone. Unlike a formula, it is compiled once for all its callers."""
+    return numba.njit(**_INNER, **_OPTIONS)(function)
 
 
 def summing_helper(function: Function) -> Function:
     """A helper whose sums may be reordered, which lets them vectorise."""
-    return register_jitable(**{**_OPTIONS, "fastmath": {"contract", "reassoc", "nsz"}})(function)
+    return numba.njit(**_INNER, **{**_OPTIONS, "fastmath": {"contract", "reassoc", "nsz"}})(function)
 
 
 @intrinsic

@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from sb3_ppo_variants.engines.fused import layout as at
+from sb3_ppo_variants.engines.fused.kernels import jit
 from sb3_ppo_variants.engines.fused.kernels.jit import helper
 from sb3_ppo_variants.objectives import formulas
 from sb3_ppo_variants.objectives.formulas import POLICY_FORMULAS, VALUE_FORMULAS, PolicyTerms, ValueTerms
 from sb3_ppo_variants.objectives.loss import ADVANTAGE_EPSILON
 
 for _formula in POLICY_FORMULAS + VALUE_FORMULAS:
-    helper(_formula)
+    jit.formula(_formula)
 
 # A function passed as an argument would defeat Numba's cache, so the kernels branch on positions.
 _CLIPPED = POLICY_FORMULAS.index(formulas.clipped)
@@ -24,7 +25,7 @@ _CLAMPED_ERROR = VALUE_FORMULAS.index(formulas.clamped_error)
 _MAX_ERROR = VALUE_FORMULAS.index(formulas.max_error)
 
 
-@helper
+@jit.formula
 def policy_terms(loss: np.ndarray, ratio: float, advantage: float, kl: float) -> PolicyTerms:
     formula, first, second = loss[at.POLICY_FORMULA], loss[at.COEFFICIENTS], loss[at.COEFFICIENTS + 1]
     if formula == _CLIPPED:
@@ -42,7 +43,7 @@ def policy_terms(loss: np.ndarray, ratio: float, advantage: float, kl: float) ->
     return formulas.unclipped(ratio, advantage, kl)
 
 
-@helper
+@jit.formula
 def value_terms(loss: np.ndarray, value: float, old_value: float, target: float) -> ValueTerms:
     if loss[at.VALUE_FORMULA] == _CLAMPED_ERROR:
         return formulas.clamped_error(value, old_value, target, loss[at.CLIP_RANGE_VF])

@@ -14,7 +14,7 @@ from sb3_ppo_variants.engines.fused.kernels import elementary as fn
 from sb3_ppo_variants.engines.fused.kernels.elementary import ONE, ZERO
 from sb3_ppo_variants.engines.fused.kernels.jit import address, helper, transpose_tile
 
-_TILE = 8
+_TILE, _BAND = 8, 32
 
 
 @helper
@@ -52,13 +52,28 @@ def _transposed(matrix: np.ndarray, work: np.ndarray) -> np.ndarray:
     height, width = matrix.shape
     target = _spare(work, width, height)
     tiled_height, tiled_width = height - height % _TILE, width - width % _TILE
-    for i in range(0, tiled_height, _TILE):
+    # In bands, so that each cache line of the target is written whole before the next.
+    for band in range(0, tiled_height, _BAND):
         for j in range(0, tiled_width, _TILE):
-            transpose_tile(address(matrix, i * width + j), width, address(target, j * height + i), height)
+            for i in range(band, min(band + _BAND, tiled_height), _TILE):
+                transpose_tile(address(matrix, i * width + j), width, address(target, j * height + i), height)
     for j in range(width):
         for i in range(tiled_height if j < tiled_width else 0, height):
             target[j, i] = matrix[i, j]
     return target
+
+
+@helper
+def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray, piece: int) -> None:
+    for start in range(0, len(left), piece):
+        np.dot(left[start : start + piece], right, out[start : start + piece])
+
+
+@helper
+def _small_piece(layer: np.ndarray, right: np.ndarray) -> int:
+    """How many rows times ``right`` make a small product, or 0 if too few do."""
+    rows = int(layer[at.SMALL_PRODUCT]) // right.size
+    return rows - rows % 4 if rows >= at.FEWEST_ROWS else 0
 
 
 @helper
@@ -113,9 +128,10 @@ def forward(layers: np.ndarray, weights: np.ndarray, features: np.ndarray, work:
         layer = layers[index]
         outputs = outputs_of(work, layer, rows)
         weight = _weight(weights, layer)
-        # OpenBLAS's small products are much slower with a transposed right side.
-        if min(rows, len(weight)) >= _TILE and rows * weight.size <= at.SMALL_PRODUCT:
-            np.dot(inputs, _transposed(weight, work), outputs)
+        # Small products are much slower with a transposed right side.
+        piece = _small_piece(layer, weight)
+        if piece and rows >= _TILE and len(weight) >= _TILE:
+            _multiply(inputs, _transposed(weight, work), outputs, piece)
         else:
             np.dot(inputs, weight.T, outputs)
         bias = _bias(weights, layer)
@@ -141,7 +157,11 @@ def backward(
         inputs = outputs_of(work, layers[index - 1], rows) if index else features
         gradient, bias_gradient = _weight(gradients, layer), _bias(gradients, layer)
         product = _spare(work, len(gradient), gradient.shape[1]) if adding else gradient
-        np.dot(delta.T, inputs, product)
+        piece = _small_piece(layer, inputs)
+        if 0 < piece < len(product) and rows <= product.shape[1] and not adding:  # the spare block is free, and fits
+            _multiply(_transposed(delta, work), inputs, product, piece)
+        else:
+            np.dot(delta.T, inputs, product)
         if adding:
             total, addend = _flat(gradient), _flat(product)
             for i in range(len(total)):
@@ -153,7 +173,8 @@ def backward(
             for column in range(delta.shape[1]):
                 bias_gradient[column] += delta[row, column]
         if index:
-            np.dot(delta, _weight(weights, layer), inputs)
+            weight = _weight(weights, layer)
+            _multiply(delta, weight, inputs, _small_piece(layer, weight) or rows)
             incoming, slopes = _flat(inputs), _flat(slopes_of(work, layers[index - 1], rows))
             for i in range(len(slopes)):
                 slopes[i] *= incoming[i]
