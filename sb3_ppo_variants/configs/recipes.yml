@@ -37,8 +37,8 @@ monte_carlo:
   continuous: {n_steps: 4000, n_epochs: 80, learning_rate: 3.0e-4, fixed_std: 0.5, tanh_mean: true}
 
 kl_penalty:
-  n_steps: 128
-  batch_size: 32
+  n_steps: 256
+  batch_size: 64
   n_epochs: 1
   gae_lambda: 1.0
   learning_rate: 1.0e-3
@@ -64,4 +64,8 @@ vanilla_pg:
 
 dqn:
   algo: dqn
-  discrete: {tau: 0.005, train_freq: 1, target_update_interval: 1}
+  train_freq: 4
+  target_update_interval: 4
+  tau: 0.02
+  # With SB3's rate, batch and network, it learns nothing of CartPole in 100,000 steps.
+  discrete: {learning_rate: lin_5e-4, batch_size: 128, policy_kwargs: {net_arch: [128, 128]}}

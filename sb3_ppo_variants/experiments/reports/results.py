@@ -82,11 +82,12 @@ def _with_rows(runs: list[RunResult], rows: list[tuple[Path, Row]]) -> list[RunR
             twin = twins.get(row[:2])
             # A run overshoots its budget by part of a rollout, and a baseline takes no steps.
             budget = row.timesteps if row.status == "finished" else budgets[row[:2]]
+            is_baseline = row.status == "finished" and not row.timesteps
             entry: dict[str, Any] = {
                 "seed": row.seed,
-                "n_timesteps": twin.budget if twin and budget >= twin.budget else budget,
+                "n_timesteps": twin.budget if twin and (is_baseline or budget >= twin.budget) else budget,
             }
-            entry |= {"baseline": row.setting} if row.status == "finished" and not row.timesteps else {}
+            entry |= {"baseline": row.setting} if is_baseline else {}
             env, setting = (twin.env, twin.setting) if twin else row[:2]
             kept.append(RunResult(table, env, setting, entry, row.status, row.timesteps, row.score, {}, "", {}))
     return kept

@@ -2,11 +2,10 @@
 
 import csv
 import io
-import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sb3_ppo_variants.checks import check_choice
+from sb3_ppo_variants.checks import FINITE, Range, check_choice, check_number
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on, task_of
 from sb3_ppo_variants.experiments.reports.text import cell, write_csv
@@ -52,11 +51,23 @@ def read_rows(path: Path, to_rewrite: bool = False) -> list[Row]:
         with blamed_on(f"{path}, line {number}"):
             if len(line) != len(header):
                 raise ValueError(f"it has {len(line)} values, and the header {len(header)}")
-            env, setting, seed, timesteps, status, score = (line[header.index(name)] for name in Row._fields)
-            if score and not math.isfinite(float(score)):
-                raise ValueError(f"a score is a finite number, or empty, got {score!r}")
-            rows.append(Row(env, setting, int(seed), int(timesteps), status.lower(), float(score) if score else None))
+            rows.append(_row(*(line[header.index(name)] for name in Row._fields)))
     return rows
+
+
+def _row(env: str, setting: str, seed: str, timesteps: str, status: str, score: str) -> Row:
+    if not (env and setting):
+        raise ValueError("a run needs both its env and its setting")
+    counts = [int(_number(name, text, Range(0))) for name, text in (("seed", seed), ("timesteps", timesteps))]
+    status = check_choice("status", status.lower(), (*ENDED, "unfinished", "failed", "short", "repeated"))
+    return Row(env, setting, counts[0], counts[1], status, _number("score", score, FINITE) if score else None)
+
+
+def _number(name: str, text: str, valid: Range) -> float:
+    try:
+        return check_number(name, float(text), valid)
+    except ValueError:
+        raise ValueError(f"{name} must be {valid}, in plain digits, got {text!r}") from None
 
 
 class ScoreTable:
