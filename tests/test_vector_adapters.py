@@ -159,6 +159,15 @@ def test_the_command_takes_each_kind(kind, env, cli):
             {"vec_env": "envpool", "env_wrapper": "tests.toy_envs.Signs"},
             "envpool.*cannot combine with env_wrapper",
         ),
+        (
+            "Hopper-v5",
+            {
+                "vec_env": "envpool",
+                "env_kwargs": {"exclude_current_positions_from_observation": False},
+                "eval_env_kwargs": {"healthy_reward": 1},
+            },
+            r"shape \(12,\).*\(11,\)",
+        ),
         ("Toy-v0", {"vec_env": "envpool", "gym_packages": "tests.toy_envs"}, "EnvPool has no env 'Toy-v0'"),
     ],
 )

@@ -68,4 +68,4 @@ dqn:
   target_update_interval: 4
   tau: 0.02
   # With SB3's rate, batch and network, it learns nothing of CartPole in 100,000 steps.
-  discrete: {learning_rate: lin_5e-4, batch_size: 128, policy_kwargs: {net_arch: [128, 128]}}
+  discrete: {learning_rate: lin_1e-3, batch_size: 128, policy_kwargs: {net_arch: [256, 256]}}

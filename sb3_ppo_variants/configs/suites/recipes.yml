@@ -12,4 +12,4 @@ settings:
   soft_old_policy: {recipe: soft_old_policy, n_timesteps: 100_000}
   q_assisted: {recipe: q_assisted, n_timesteps: 50_000, envs: InvertedPendulum-v5}
   vanilla_pg: {recipe: vanilla_pg, n_timesteps: 1_500_000}
-  dqn: {recipe: dqn, n_timesteps: 100_000}
+  dqn: {recipe: dqn, n_timesteps: 60_000}

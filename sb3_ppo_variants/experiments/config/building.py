@@ -40,6 +40,8 @@ def env_spec(config: RunConfig) -> gym.envs.registration.EnvSpec:
 
 
 def make_one_env(config: RunConfig, fallback_time_limit: int | None = None) -> gym.Env:
+    if config.get("vec_env") == "envpool":  # whose env_kwargs may mean nothing to Gymnasium's env
+        config = for_evaluation(config)
     spec = env_spec(config)
     if spec.max_episode_steps is None and not registry.is_atari(spec):
         spec = replace(spec, max_episode_steps=fallback_time_limit)
@@ -113,7 +115,14 @@ def _vector_env(config: RunConfig, n_envs: int, fallback_time_limit: int | None)
                 raise ValueError(f"{kind} steps all its envs in one call, so it cannot combine with {key}")
         spec, options = env_spec(config), with_code_loaded(config.get("env_kwargs", {}))
         if kind == "envpool":
-            return EnvPoolVecEnv(spec.id, n_envs, **options)
+            pool = EnvPoolVecEnv(spec.id, n_envs, **options)
+            with closing(make_one_env(config)) as twin:
+                if (shape := twin.observation_space.shape) != pool.observation_space.shape:
+                    raise ValueError(
+                        f"EnvPool's observations have the shape {pool.observation_space.shape}, but Gymnasium's, which "
+                        f"evaluation uses, have {shape}: match them with env_kwargs and eval_env_kwargs"
+                    )
+            return pool
         return GymnasiumVecEnv(gym.make_vec(replace(spec, disable_env_checker=True), n_envs, **options))
 
 
