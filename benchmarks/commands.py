@@ -17,7 +17,7 @@ import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 from tables import record
 
-from sb3_ppo_variants import load_config, train
+from sb3_ppo_variants import LeanDummyVecEnv, load_config, train
 from sb3_ppo_variants.experiments.config.building import build_model
 
 SUITE = "envs: [CartPole-v1]\nseeds: 8\nsettings: {clip: {}, adaptive_kl: {objective: adaptive_kl}}\n"
@@ -34,7 +34,7 @@ def share_of_bare_speed(folder: Path, **overrides: Any) -> float:
     shares = []
     for seed in range(6):
         config = load_config("CartPole-v1", seed=seed, **overrides)
-        model = build_model(config, make_vec_env("CartPole-v1", config["n_envs"]))
+        model = build_model(config, make_vec_env("CartPole-v1", config["n_envs"], vec_env_cls=LeanDummyVecEnv))
         started = time.perf_counter()
         model.learn(config["n_timesteps"])
         bare = model.num_timesteps / (time.perf_counter() - started)

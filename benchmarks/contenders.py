@@ -58,6 +58,8 @@ def sb3_model(workload: Workload, algorithm: str = "stable_baselines3.PPO") -> A
 
 
 def prepare_model(make: Callable[[Workload], Any], workload: Workload) -> Train:
+    if workload.slow_reset:
+        return partial(make(workload).learn(0).learn, reset_num_timesteps=False)
     return partial(make(workload).learn, callback=read_locals if workload.watched else None)
 
 

@@ -20,7 +20,7 @@ from contenders import our_model, sb3_model
 from tables import record
 from workloads import WORKLOADS
 
-TIMESTEPS = {"cartpole": 100_000, "halfcheetah_256": 20_000, "masked_contrib_env": 10_000, "recurrent": 2000}
+TIMESTEPS = {"cartpole": 100_000, "recurrent": 2000}
 
 
 def child(algorithm: str, name: str, timesteps: str) -> None:

@@ -2,7 +2,7 @@
 
     python benchmarks/ranks.py
 
-The figure is the run's own ``steps_per_second``: after start-up, and without evaluation. Medians of interleaved runs.
+Medians of interleaved runs' own ``steps_per_second``, which leaves out imports and evaluation.
 """
 
 import json

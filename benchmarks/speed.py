@@ -78,11 +78,13 @@ def measure(workload: str, repeats: int) -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="print these workloads, and keep no table")
+    parser.add_argument(
+        "--only", nargs="+", choices=WORKLOADS, help="measure these workloads, and keep the others' rows"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     rows = (row for name in args.only or WORKLOADS for row in measure(name, args.repeats))
-    record(rows, None if args.only else "speed")
+    record(rows, "speed", update_by="workload" if args.only else None)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ class Workload:
     :param settings: Config keys, which are SB3's arguments or the Zoo's keys
     :param ours: Further keys for our side alone
     :param contenders: Those beside ours under the clip objective
+    :param watched: Whether a callback reads the locals
+    :param slow_reset: Leave the first reset out of the timing, since it loads the game
     """
 
     env_id: str
@@ -21,6 +23,7 @@ class Workload:
     ours: dict[str, Any] = field(default_factory=dict)
     contenders: tuple[str, ...] = ("sb3",)
     watched: bool = False
+    slow_reset: bool = False
 
 
 class DictCartPole(gym.ObservationWrapper):
@@ -70,7 +73,7 @@ WORKLOADS = {
         "Pendulum-v1", 8192, {"n_envs": 4, "n_steps": 1024, "use_sde": True, "sde_sample_freq": 4}
     ),
     "dict": Workload("DictCartPole-v0", 4096, {"policy": "MultiInputPolicy"}),
-    "pong": Workload("PongNoFrameskip-v4", 1024, ATARI | batched(8, 128, 256)),
+    "pong": Workload("PongNoFrameskip-v4", 1024, ATARI | batched(8, 128, 256), slow_reset=True),
     "cartpole_callback": Workload("CartPole-v1", 4096, watched=True),
     "cartpole_8_envs": Workload("CartPole-v1", 8192, batched(8, 32, 256, 20)),
     "network_1024": Workload("CartPole-v1", 256, {"n_steps": 256, "policy_kwargs": {"net_arch": [1024, 1024]}}),

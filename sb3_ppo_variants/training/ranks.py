@@ -2,8 +2,10 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, cached_property
 from typing import Any, TypeVar
@@ -52,8 +54,8 @@ class Ranks:
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        with _losses_named():
-            self._on_cpu = dist.new_group(backend="gloo", timeout=_timeout())
+        with _losses_named(), ThreadPoolExecutor(1, initializer=_never_preempt) as thread:
+            self._on_cpu = thread.submit(dist.new_group, backend="gloo", timeout=_timeout()).result()
 
     def gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
@@ -113,6 +115,17 @@ class Ranks:
 @cache
 def _ranks_of(world: Any) -> Ranks:
     return Ranks()
+
+
+def _never_preempt() -> None:
+    """For the thread that starts gloo's threads, which inherit this.
+
+    With a rank on every core, gloo's socket thread would otherwise wake, displace the thread that holds its lock, and
+    spin for a time slice. That makes the average message seven times as slow.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _timeout() -> timedelta:
