@@ -112,12 +112,20 @@ CarRacing-v3:
 
 # ---- MuJoCo. The Zoo's values are for earlier versions of these tasks.
 
-Ant-v5: &mujoco
+Pusher-v5: &mujoco
   policy: MlpPolicy
   n_timesteps: 1_000_000
   normalize: true
 
-Pusher-v5: *mujoco
+# Not the Zoo's, which are SB3's defaults: under those, both KL objectives collapse on this task.
+Ant-v5:
+  <<: *mujoco
+  gamma: 0.98
+  gae_lambda: 0.8
+  learning_rate: lin_1e-4
+  target_kl: 0.05  # a KL penalty does not bound single ratios, and this estimate sees them grow
+  policy_kwargs: {log_std_init: -1}  # with more noise, the cost of control makes falling over pay
+
 InvertedPendulum-v5:
   <<: *mujoco
   n_timesteps: 200_000  # with SB3's defaults, which solve it in that time

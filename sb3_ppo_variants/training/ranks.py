@@ -120,8 +120,8 @@ def _ranks_of(world: Any) -> Ranks:
 def _never_preempt() -> None:
     """For the thread that starts gloo's threads, which inherit this.
 
-    With a rank on every core, gloo's socket thread would otherwise wake, displace the thread that holds its lock, and
-    spin for a time slice. That makes the average message seven times as slow.
+    With a rank on every core, threads that displace each other as they wake stall some messages for a whole time
+    slice, which makes the average one seven times as slow.
     """
     if sys.platform == "linux":
         with suppress(OSError):

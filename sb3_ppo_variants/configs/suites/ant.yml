@@ -1,7 +1,7 @@
-# The three objectives on Ant, with their default coefficients and Table 1's protocol.
+# The three objectives on Ant, with their default coefficients: under Table 1's protocol, and on the shipped config.
 conf_file: ../defaults.yml
 envs: [Ant-v5]
-seeds: 3
+seeds: 1
 hyperparams:
   n_timesteps: 1_000_000
   normalize: true
@@ -12,3 +12,6 @@ settings:
   clip: {objective: clip}
   fixed_kl: {objective: fixed_kl}
   adaptive_kl: {objective: adaptive_kl}
+  fixed_kl_shipped: {objective: fixed_kl, conf_file: null}
+  adaptive_kl_shipped: {objective: adaptive_kl, conf_file: null}
+  clip_shipped: {objective: clip, conf_file: null}
