@@ -160,7 +160,9 @@ B,random,0,0,finished,-30
 @pytest.mark.parametrize("text", [TABLE, "\ufeff" + TABLE.replace(",", ", ").replace("\n", "\r\n") + ",,,,,\r\n"])
 def test_scores_are_normalised_from_the_random_policy_to_the_best_run(text, tmp_path):
     (tmp_path / "t.csv").write_bytes(text.encode())
-    means = report(tmp_path, results=[tmp_path / "t.csv"]).comparison.normalised_means
+    comparison = report(tmp_path, results=[tmp_path / "t.csv"]).comparison
+    assert comparison.differences_between_two()["A", "x", "y"] == (-35, -50, -20)
+    means = comparison.normalised_means
     assert {name: mean.value for name, mean in means.items()} == pytest.approx(
         {"x": (0.125 + 1) / 2, "y": (1 + 0.5) / 2}
     )

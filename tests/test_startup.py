@@ -63,4 +63,7 @@ def test_kernels_compile_once_even_for_a_read_only_install_and_racing_workers(tm
     # The formulas are callees in another file, whose change Numba alone would miss.
     with (package / "objectives" / "formulas.py").open("a") as file:
         file.write("# changed\n")
-    assert NOTICE in run_python(TRAIN, **place).stderr
+    with subprocess.Popen([sys.executable, "-c", TRAIN], **place, **pipes) as changed:
+        noticed = any(NOTICE in line for line in changed.stderr)
+        changed.kill()  # the rest of the compilation would show nothing more
+    assert noticed

@@ -58,6 +58,17 @@ class Comparison:
                 values[run.env, run.setting, name].append(value)
         return {key: statistics.mean(np.array(each)) for key, each in values.items()}
 
+    def differences_between_two(self) -> dict[tuple[str, str, str], Estimate]:
+        """By task, setting and other setting, for each task that compares just two learners."""
+        differences = {}
+        for env in self.envs:
+            learners = {run.setting for run in self.runs if run.env == env and "baseline" not in run.entry}
+            if len(names := [name for name in self.settings if name in learners and (env, name) in self.scores]) == 2:
+                differences[env, names[0], names[1]] = statistics.difference(
+                    *(self.scores[env, name] for name in names)
+                )
+        return differences
+
     def differences_from_baselines(self) -> dict[tuple[str, str, str], Estimate]:
         """By task, setting and baseline. Runs with one seed are scored on the same episodes, so they are paired."""
         scored = [run for run in self.runs if run.status in ENDED and run.score is not None]

@@ -101,6 +101,7 @@ def _page(comparison: Comparison, score: str, problems: list[str], pictures: dic
         ),
     ]
     for title, column, estimates in (
+        ("Differences", "Less", comparison.differences_between_two()),
         ("Paired differences from baselines", "Baseline", comparison.differences_from_baselines()),
         ("Metrics", "Metric", comparison.metric_means()),
     ):

@@ -24,6 +24,11 @@ def mean(scores: np.ndarray) -> Estimate:
     return _estimate([scores], np.nanmean if np.isnan(scores).any() else np.mean)
 
 
+def difference(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
+    """Between the means of two independent sets of seeds."""
+    return _estimate([ours, theirs], lambda x, y, axis: x.mean(axis) - y.mean(axis))
+
+
 def pooled_mean(tasks: Sequence[np.ndarray]) -> Estimate:
     """The mean over tasks of each one's mean normalised score."""
     return _estimate(tasks, lambda *samples, axis: np.mean([sample.mean(axis) for sample in samples], axis=0))
