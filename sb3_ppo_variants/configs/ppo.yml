@@ -19,7 +19,6 @@ CartPole-v1:
   learning_rate: lin_1e-3
   clip_range: lin_0.2
 
-# Without the Zoo's gSDE.
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: 100_000
@@ -27,6 +26,8 @@ Pendulum-v1:
   n_steps: 1024
   gamma: 0.9
   learning_rate: 1.0e-3
+  use_sde: true
+  sde_sample_freq: 4
 
 Acrobot-v1:
   policy: MlpPolicy
