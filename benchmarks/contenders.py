@@ -17,6 +17,8 @@ from typing import Any
 import gymnasium as gym
 from workloads import WORKLOADS, Workload
 
+from sb3_ppo_variants.experiments.config import environments
+
 DEFAULTS = {"n_envs": 1, "n_steps": 2048, "batch_size": 64, "n_epochs": 10}
 Train = Callable[[int], Any]
 
@@ -32,7 +34,7 @@ def our_model(workload: Workload, **overrides: Any) -> Any:
 
     settings = workload.settings | workload.ours | overrides
     config = load_config(workload.env_id, yaml_io.SHIPPED / "defaults.yml", seed=0, device="cpu", **settings)
-    return building.build_model(config, building.build_env(config, config["n_envs"], lambda *_: None))
+    return building.build_model(config, environments.build_env(config, config["n_envs"], lambda *_: None))
 
 
 def sb3_model(workload: Workload, algorithm: str = "stable_baselines3.PPO") -> Any:

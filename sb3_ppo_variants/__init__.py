@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sb3_ppo_variants.algorithms.agent import Agent as Agent
-    from sb3_ppo_variants.algorithms.agent import load_agent as load_agent
     from sb3_ppo_variants.algorithms.contrib_forms import MaskablePPOVariant as MaskablePPOVariant
     from sb3_ppo_variants.algorithms.contrib_forms import MaskableRecurrentPPOVariant as MaskableRecurrentPPOVariant
     from sb3_ppo_variants.algorithms.contrib_forms import RecurrentPPOVariant as RecurrentPPOVariant
     from sb3_ppo_variants.algorithms.masking import MaskedEvalCallback as MaskedEvalCallback
     from sb3_ppo_variants.algorithms.masking import evaluate_policy as evaluate_policy
     from sb3_ppo_variants.algorithms.ppo_variant import PPOVariant as PPOVariant
+    from sb3_ppo_variants.algorithms.saved_model import load_agent as load_agent
     from sb3_ppo_variants.envs.envpool_vector import EnvPoolVecEnv as EnvPoolVecEnv
     from sb3_ppo_variants.envs.gymnasium_vector import GymnasiumVecEnv as GymnasiumVecEnv
     from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv as LeanDummyVecEnv
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.errors import NonFiniteError as NonFiniteError
     from sb3_ppo_variants.errors import RankError as RankError
     from sb3_ppo_variants.errors import RunInterrupted as RunInterrupted
-    from sb3_ppo_variants.experiments.config.resolve import load_config as load_config
+    from sb3_ppo_variants.experiments.config.config_file import load_config as load_config
     from sb3_ppo_variants.experiments.config.suites import load_suite as load_suite
     from sb3_ppo_variants.experiments.export import export as export
     from sb3_ppo_variants.experiments.from_recipe import from_recipe as from_recipe
@@ -44,10 +44,10 @@ _HOMES = {
     "NonFiniteError": "errors",
     "Objective": "objectives.base",
     "PPOVariant": "algorithms.ppo_variant",
-    "load_agent": "algorithms.agent",
+    "load_agent": "algorithms.saved_model",
     "ConfigError": "errors",
     "RunInterrupted": "errors",
-    "load_config": "experiments.config.resolve",
+    "load_config": "experiments.config.config_file",
     "load_suite": "experiments.config.suites",
     "train": "experiments.runs.training",
     "evaluate": "experiments.runs.scoring",

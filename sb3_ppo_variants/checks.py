@@ -3,12 +3,14 @@
 import difflib
 import inspect
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+
+from sb3_ppo_variants.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,22 @@ def check_flag(name: str, value: Any) -> bool:
 def check_choice(what: str, value: Any, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
-    nearest = difflib.get_close_matches(str(value).lower(), list(choices), n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    raise ValueError(f"Unknown {what} {value!r}.{hint} Valid choices: {', '.join(map(repr, choices)) or 'none'}")
+    valid = ", ".join(map(repr, choices)) or "none"
+    raise ValueError(f"Unknown {what} {value!r}.{did_you_mean(value, choices)} Valid choices: {valid}")
+
+
+def did_you_mean(name: Any, known: Iterable[Any]) -> str:
+    """A sentence to append, with the known name that is nearest whatever its case. Empty if none is near."""
+    by_lower_case = {str(each).lower(): str(each) for each in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def check_format(what: str, version: int, latest: int) -> None:
+    if version > latest:
+        raise ConfigError(
+            f"{what} has format {version}, and this release reads up to {latest}: upgrade sb3-ppo-variants"
+        )
 
 
 def option_names(cls: type) -> list[str]:

@@ -11,9 +11,10 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from sb3_ppo_variants import ConfigError, load_config, train
-from sb3_ppo_variants.experiments.config.building import build_env, build_model
+from sb3_ppo_variants.experiments.config.building import build_model
+from sb3_ppo_variants.experiments.config.config_file import ConfigFile
+from sb3_ppo_variants.experiments.config.environments import build_env
 from sb3_ppo_variants.experiments.config.expressions import with_code_loaded
-from sb3_ppo_variants.experiments.config.resolve import ConfigFile
 from sb3_ppo_variants.experiments.config.yaml_io import SHIPPED
 from tests.helpers import logs_of, run_python, toy_config, zoo_configs
 
@@ -214,7 +215,7 @@ def test_a_bad_file_gets_one_message_and_no_folder(content, words, write, cli, t
         (["--env", "cartpole-v1"], "Did you mean 'CartPole-v1'?"),
         (
             ["--env", "CartPole-v1", "--conf-file", "cnf.yml"],
-            "cnf.yml: No such file or directory. Did you mean conf.yml?",
+            "cnf.yml: No such file or directory. Did you mean 'conf.yml'?",
         ),
         (["--env", "CartPole-v1", "-params", "gamma=0.9"], "expected key:value"),
         (["--env", "CartPole-v1", "-params", "gamma:float(1)"], "key 'gamma': only literals"),

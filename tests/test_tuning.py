@@ -26,8 +26,9 @@ from sb3_ppo_variants import (
     train,
     tune,
 )
-from sb3_ppo_variants.experiments.config.building import build_env, build_model
-from sb3_ppo_variants.experiments.tuning.plan import ranked
+from sb3_ppo_variants.experiments.config.building import build_model
+from sb3_ppo_variants.experiments.config.environments import build_env
+from sb3_ppo_variants.experiments.tuning.records import ranked
 from sb3_ppo_variants.experiments.tuning.sampling import apply
 from sb3_ppo_variants.experiments.tuning.space import SearchSpace
 from tests.helpers import ROOT, toy_config

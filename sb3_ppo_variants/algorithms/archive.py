@@ -19,6 +19,7 @@ import numpy as np
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
+from sb3_ppo_variants.checks import check_format
 from sb3_ppo_variants.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -57,11 +58,7 @@ def read_state(archive: io.BytesIO, name: str, skip: Collection[str]) -> dict[st
             if _JSON not in members.namelist():
                 return {}
             state = json.loads(members.read(_JSON))
-            if (version := state.pop("format_version")) > FORMAT_VERSION:
-                raise ValueError(
-                    f"{name} has model format {version}, and this release reads up to {FORMAT_VERSION}: "
-                    "upgrade sb3-ppo-variants"
-                )
+            check_format(name, state.pop("format_version"), FORMAT_VERSION)
             arrays = np.load(io.BytesIO(members.read(_ARRAYS)))
     except (zipfile.BadZipFile, json.JSONDecodeError, KeyError) as error:
         raise ValueError(f"{name} is damaged, or is not a saved model: {error}") from error

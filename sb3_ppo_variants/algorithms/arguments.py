@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 
 from sb3_ppo_variants.checks import (
     FINITE,
@@ -24,7 +23,6 @@ from sb3_ppo_variants.checks import (
 from sb3_ppo_variants.engines import buffers
 from sb3_ppo_variants.engines.eager.ownership import split_parameters
 from sb3_ppo_variants.engines.eager.sequences import is_recurrent_policy
-from sb3_ppo_variants.engines.fused.support import stock_policy_classes
 from sb3_ppo_variants.engines.selection import ENGINES
 from sb3_ppo_variants.envs.masks import takes_masks
 from sb3_ppo_variants.objectives.formulas import VALUE_CLIP_MODES
@@ -140,20 +138,6 @@ def check_policy_kind(policy_class: type, kind: str) -> None:
     if actual != kind:
         algorithm = f"{actual.removeprefix('plain').title().replace(' ', '')}PPOVariant"
         raise ValueError(f"{policy_class.__name__} is a {actual} policy, not a {kind} one: use {algorithm} with it")
-
-
-def choose_device(
-    device: th.device | str, policy: Any, policy_kwargs: Any, engine: str, space: spaces.Space | None = None
-) -> th.device | str:
-    """``"auto"`` means the CPU for a stock MLP, which is faster there than on a GPU."""
-    extractor = (policy_kwargs or {}).get("features_extractor_class", FlattenExtractor)
-    only_flattens = extractor in (FlattenExtractor, CombinedExtractor) and not _has_images(space)
-    stock = policy in ("MlpPolicy", "MlpTanhPolicy", *stock_policy_classes())
-    return "cpu" if device == "auto" and stock and only_flattens and engine != "torch" else device
-
-
-def _has_images(space: spaces.Space | None) -> bool:
-    return isinstance(space, spaces.Dict) and any(len(part.shape or ()) == 3 for part in space.values())
 
 
 def _check_action_space(space: spaces.Space) -> None:

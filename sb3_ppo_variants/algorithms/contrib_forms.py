@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -27,6 +26,7 @@ from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, Maska
 from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
+from sb3_ppo_variants.engines.eager.sequences import state_shape, zero_states
 from sb3_ppo_variants.policies import maskable_recurrent
 from sb3_ppo_variants.policies.buffers import MaskableRecurrentDictRolloutBuffer, MaskableRecurrentRolloutBuffer
 from sb3_ppo_variants.training.extensions.registry import ExtensionsArgument
@@ -223,19 +223,16 @@ class RecurrentPPOVariant(_ContribForm):
         return super().learn(**_given(locals()))
 
     def _buffer_options(self) -> dict[str, Any]:
-        return {"hidden_state_shape": (self.n_steps, *self._state_shape())}
+        return {"hidden_state_shape": (self.n_steps, *state_shape(self.policy, self.n_envs))}
 
     def _build_policy_and_buffer(self) -> None:
         super()._build_policy_and_buffer()
         # A loaded model that goes on without a reset is in the middle of its episodes.
         saved = self._saved_lstm_states
-        resumes = saved is not None and saved.shape[2:] == self._state_shape()
-        states = th.tensor(saved if resumes else np.zeros((2, 2, *self._state_shape()), np.float32), device=self.device)
-        self._last_lstm_states = RNNStates(*map(tuple, states))
-
-    def _state_shape(self) -> tuple[int, int, int]:
-        lstm: Any = self.policy.lstm_actor
-        return lstm.num_layers, self.n_envs, lstm.hidden_size
+        if saved is not None and saved.shape[2:] == state_shape(self.policy, self.n_envs):
+            self._last_lstm_states = RNNStates(*map(tuple, th.tensor(saved, device=self.device)))
+        else:
+            self._last_lstm_states = zero_states(self.policy, self.n_envs)
 
 
 class MaskableRecurrentPPOVariant(_Masked, RecurrentPPOVariant):  # type: ignore[misc]

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from sb3_ppo_variants.engines.eager.sequences import is_recurrent_policy
 from sb3_ppo_variants.engines.prediction import Predictor
 from sb3_ppo_variants.envs.masks import MaskChecker, require_masks
+from sb3_ppo_variants.envs.observations import map_arrays
 
 
 class MaskedPredictor:
@@ -55,19 +56,11 @@ class MaskedPredictor:
                 "the state at each step: use sb3_ppo_variants' evaluate_policy or MaskedEvalCallback."
             )
         rows = next(iter(observation.values())) if isinstance(observation, dict) else observation
-        n_envs = len(rows) if self.policy.is_vectorized_observation(_as_arrays(observation)) else 1
+        n_envs = len(rows) if self.policy.is_vectorized_observation(map_arrays(np.asarray, observation)) else 1
         legal = MaskChecker(self.policy.action_space).checked(action_masks, n_envs)
         return self._predictor.predict(
             self.policy, self.engine, observation, state, episode_start, deterministic, legal
         )
-
-
-def _as_arrays(observation: Any) -> Any:
-    return (
-        {key: np.asarray(x) for key, x in observation.items()}
-        if isinstance(observation, dict)
-        else np.asarray(observation)
-    )
 
 
 @contextmanager

@@ -17,12 +17,8 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import FloatSchedule, get_device
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ppo_variants.algorithms.arguments import (
-    check_combinations,
-    check_hyperparameters,
-    check_policy_kind,
-    choose_device,
-)
+from sb3_ppo_variants.algorithms.arguments import check_combinations, check_hyperparameters, check_policy_kind
+from sb3_ppo_variants.algorithms.devices import choose_device
 from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
 from sb3_ppo_variants.algorithms.teamwork import Team
 from sb3_ppo_variants.algorithms.updates import update

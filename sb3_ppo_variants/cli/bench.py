@@ -4,7 +4,8 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from sb3_ppo_variants.cli.common import add_baseline_flag, add_override_flags, overrides_from, say
+from sb3_ppo_variants.cli.console import say
+from sb3_ppo_variants.cli.flags import add_baseline_flag, add_override_flags, overrides_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from sb3_ppo_variants.cli.common import add_baseline_flag, add_pairs, parse_pairs
+from sb3_ppo_variants.cli.flags import add_baseline_flag, add_pairs, parse_pairs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import numpy as np
-
-    from sb3_ppo_variants.experiments.reports.statistics import mean
-    from sb3_ppo_variants.experiments.reports.text import with_interval, write_csv
+    from sb3_ppo_variants.experiments.reports.episodes import paired_differences, write_episodes
+    from sb3_ppo_variants.experiments.reports.text import with_interval
     from sb3_ppo_variants.experiments.runs.scoring import evaluate
 
     shared = {"seed": args.seed, "best": args.load_best, "env_kwargs": parse_pairs(args.env_kwargs)}
@@ -40,24 +38,11 @@ def run(args: argparse.Namespace) -> int:
     _describe("Score", own)
     for rule, episodes in played.items():
         _describe(f"Baseline {rule}", episodes)
-        for name in _figures(own[0]):
-            pairs = [(_figures(a), _figures(b)) for a, b in zip(own, episodes, strict=True)]
-            if differences := [a[name] - b[name] for a, b in pairs if name in a and name in b]:
-                print(
-                    f"  paired difference in {name}, model less baseline: {with_interval(mean(np.array(differences)))}"
-                )
+        for name, difference in paired_differences(own, episodes).items():
+            print(f"  paired difference in {name}, model less baseline: {with_interval(difference)}")
     if args.csv:
-        played = {"model": own, **played}
-        names = list(dict.fromkeys(name for episodes in played.values() for each in episodes for name in each.metrics))
-        rows = (
-            [who, *each[:3], *map(each.metrics.get, names)] for who, episodes in played.items() for each in episodes
-        )
-        write_csv(args.csv, ["policy", "seed", "reward", "length", *names], rows)
+        write_episodes(args.csv, {"model": own, **played})
     return 0
-
-
-def _figures(episode: Any) -> dict[str, float]:
-    return {"reward": episode.reward, **episode.metrics}
 
 
 def _describe(title: str, episodes: list[Any]) -> None:

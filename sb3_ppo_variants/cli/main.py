@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from sb3_ppo_variants import __version__
 from sb3_ppo_variants.cli import bench, evaluate, export, report, train, tune
-from sb3_ppo_variants.cli.common import exit_on_sigterm, say
+from sb3_ppo_variants.cli.console import exit_on_sigterm, say
 from sb3_ppo_variants.errors import ConfigError, NonFiniteError, RankError
 
 _COMMANDS = {"train": train, "eval": evaluate, "tune": tune, "bench": bench, "report": report, "export": export}

@@ -2,7 +2,7 @@
 
 import argparse
 
-from sb3_ppo_variants.cli.common import add_baseline_flag
+from sb3_ppo_variants.cli.flags import add_baseline_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

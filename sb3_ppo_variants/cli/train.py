@@ -7,7 +7,8 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from sb3_ppo_variants.cli.common import add_config_flags, config_from, handling, is_first_rank, say
+from sb3_ppo_variants.cli.console import handling, is_first_rank, say
+from sb3_ppo_variants.cli.flags import add_config_flags, config_from
 from sb3_ppo_variants.errors import RunInterrupted
 
 _BAR_WIDTH = 40

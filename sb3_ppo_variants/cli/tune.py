@@ -4,7 +4,8 @@ import argparse
 from collections import Counter
 from pathlib import Path
 
-from sb3_ppo_variants.cli.common import COMMAND_LINE, add_config_flags, config_from, say
+from sb3_ppo_variants.cli.console import say
+from sb3_ppo_variants.cli.flags import COMMAND_LINE, add_config_flags, config_from
 
 _PASSED_ON = (
     *("n_trials", "timeout", "n_jobs", "search", "seeds_per_trial", "n_evaluations", "trial_timeout"),
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from sb3_ppo_variants.experiments.config.run_config import blamed_on
     from sb3_ppo_variants.experiments.reports.text import with_interval
     from sb3_ppo_variants.experiments.runs.layout import folder_name
-    from sb3_ppo_variants.experiments.tuning.outputs import outcome_of
+    from sb3_ppo_variants.experiments.tuning.records import outcome_of
     from sb3_ppo_variants.experiments.tuning.study import tune
 
     config = config_from(args, "seed", "eval_episodes")

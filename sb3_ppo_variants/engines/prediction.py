@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sb3_ppo_variants.engines.fused.fingerprint import Fingerprint
-from sb3_ppo_variants.engines.fused.support import stock_policy_classes, why_not_acting
+from sb3_ppo_variants.engines.fused.structure import stock_policy_classes
+from sb3_ppo_variants.engines.fused.support import why_not_acting
 
 if TYPE_CHECKING:
     from sb3_ppo_variants.engines.fused.predictor import FusedPredictor

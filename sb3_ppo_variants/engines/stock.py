@@ -1,11 +1,13 @@
 """Tells library objects that behave as shipped from ones that a user has subclassed or patched."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import FunctionType
 from typing import Any
 
 import torch as th
+from torch import nn
+from torch.nn.modules import module as torch_module
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
@@ -33,6 +35,22 @@ def is_library_method(instance: Any, name: str) -> bool:
     return home.startswith(_LIBRARIES) and name not in vars(instance)
 
 
+def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    """Where torch keeps the hooks that it calls around these modules, global ones included."""
+    return [getattr(torch_module, f"_global{name}") for name in _HOOKS] + [
+        vars(module)[name] for module in modules for name in _HOOKS
+    ]
+
+
+def is_intercepted(modules: Collection[nn.Module]) -> bool:
+    """Whether calling these modules would run a hook, or a compiled ``forward``."""
+    return any(hook_tables(modules)) or any(module._compiled_call_impl for module in modules)
+
+
+def has_gradient_hooks(parameter: th.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 def optional_classes(module: str, *names: str) -> tuple[type, ...]:
     """Classes that need sb3-contrib. While their module has not been imported, nothing can be one of them."""
     return tuple(getattr(sys.modules[module], name) for name in names) if module in sys.modules else ()
@@ -54,6 +72,7 @@ def adam_customisation(optimizer: th.optim.Optimizer) -> str | None:
     return None if group["eps"] > 0 else "has eps=0"
 
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "torch.", "sb3_ppo_variants.policies.")
 _METHODS_THAT_COMPUTE = frozenset(
     {

@@ -2,7 +2,6 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -13,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_ppo_variants.envs.episodes import ended_envs
+from sb3_ppo_variants.envs.infos import Infos
 from sb3_ppo_variants.envs.observations import map_arrays, take_rows
 
 
@@ -38,7 +38,7 @@ class BatchedVecEnv(VecEnv):
     def _reset_all(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]: ...
 
     @abstractmethod
-    def _restart(self, ended: np.ndarray, observations: Any, infos: "Infos") -> Restart:
+    def _restart(self, ended: np.ndarray, observations: Any, infos: Infos) -> Restart:
         """Begin new episodes in these envs, and leave the others as they are."""
 
     def reset(self) -> VecEnvObs:
@@ -103,36 +103,3 @@ class BatchedVecEnv(VecEnv):
     def _rows(observations: Any, rows: np.ndarray) -> list[Any]:
         taken = take_rows(observations, rows)  # a copy, since the rows are about to be overwritten
         return [take_rows(taken, index) for index in range(len(rows))]
-
-
-class Infos(Sequence[dict[str, Any]]):
-    """A dict an env, each made when it is first asked for from a dict of arrays in Gymnasium's layout."""
-
-    def __init__(self, batched: dict[str, Any], n_envs: int) -> None:
-        self.batched = batched
-        self._envs = range(n_envs)
-        self._made: dict[int, dict[str, Any]] = {}
-
-    def __len__(self) -> int:
-        return len(self._envs)
-
-    def __getitem__(self, index: Any) -> Any:
-        env = self._envs[index]
-        if isinstance(env, range):
-            return [self[each] for each in env]
-        if env not in self._made:
-            self._made[env] = row_of(self.batched, env) | {"TimeLimit.truncated": False}
-        return self._made[env]
-
-    def __setitem__(self, index: int, info: dict[str, Any]) -> None:
-        self._made[self._envs[index]] = info
-
-
-def row_of(batched: dict[str, Any], env: int) -> dict[str, Any]:
-    """``_key`` says which envs have ``key``."""
-    row = {}
-    for key, column in batched.items():
-        is_mask = key.startswith("_") and key[1:] in batched
-        if not is_mask and (f"_{key}" not in batched or batched[f"_{key}"][env]):
-            row[key] = row_of(column, env) if isinstance(column, dict) else column[env] if np.ndim(column) else column
-    return row

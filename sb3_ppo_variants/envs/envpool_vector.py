@@ -2,7 +2,6 @@
 
 import secrets
 import warnings
-from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_ppo_variants.checks import check_integer
-from sb3_ppo_variants.envs.batched import BatchedVecEnv, Infos, Restart
+from sb3_ppo_variants.checks import check_integer, did_you_mean
+from sb3_ppo_variants.envs.batched import BatchedVecEnv, Restart
+from sb3_ppo_variants.envs.infos import Infos
 from sb3_ppo_variants.errors import missing_extra
 
 _TOO_CHEAP_FOR_THREADS = ("envpool.classic_control", "envpool.toy_text")
@@ -31,10 +31,7 @@ class EnvPoolVecEnv(BatchedVecEnv):
         import envpool
 
         if env_id not in (known := envpool.list_all_envs()):
-            nearest = get_close_matches(env_id, known, n=1)
-            raise ValueError(
-                f"EnvPool has no env {env_id!r}." + (f" The nearest is {nearest[0]!r}." if nearest else "")
-            )
+            raise ValueError(f"EnvPool has no env {env_id!r}.{did_you_mean(env_id, known)}")
         if fixed := options.keys() & {"num_envs", "batch_size", "max_num_players"}:
             raise ValueError(f"EnvPoolVecEnv steps n_envs single-player envs together, so it cannot take {fixed}")
         self._env_id = env_id

@@ -8,7 +8,8 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from sb3_ppo_variants.envs.batched import BatchedVecEnv, Infos, Restart, row_of
+from sb3_ppo_variants.envs.batched import BatchedVecEnv, Restart
+from sb3_ppo_variants.envs.infos import Infos, row_of
 from sb3_ppo_variants.envs.observations import map_arrays, take_rows
 
 

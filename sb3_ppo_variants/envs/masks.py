@@ -1,10 +1,8 @@
 """Action masks in sb3-contrib's layout: an entry for each outcome of each action dimension."""
 
-import copy
 import inspect
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
@@ -58,19 +56,3 @@ class MaskChecker:
             where = f" in action dimension {dimension}" if len(self._starts) > 1 else ""
             raise ValueError(f"The action mask of env {env} has no legal action{where}")
         return legal
-
-
-def seeded_actions(env: gym.Env, seed: int) -> spaces.Space:
-    """A copy of the env's action space, which its class may share among all its instances."""
-    space = copy.deepcopy(env.action_space)
-    space.seed(seed)
-    return space
-
-
-def random_action(env: gym.Env, space: spaces.Space) -> Any:
-    """Drawn from ``space``, and among the legal ones if the env has masks."""
-    if isinstance(space, spaces.Box) or not env.has_wrapper_attr("action_masks"):
-        return space.sample()
-    legal = MaskChecker(space).checked(env.get_wrapper_attr("action_masks")(), 1)[0]
-    groups = np.split(legal, np.cumsum(group_sizes(space))[:-1])
-    return np.array([space.np_random.choice(np.flatnonzero(group)) for group in groups]).reshape(space.shape or ())[()]

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from importlib import import_module
 from importlib.util import find_spec as find_module
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from sb3_ppo_variants.checks import did_you_mean
 from sb3_ppo_variants.errors import ConfigError, missing_extra
 
 # By a word of the env's entry point: our extra, and what it installs.
@@ -36,10 +36,8 @@ def find_spec(env_id: str, packages: Iterable[str] = ()) -> EnvSpec:
         return gym.registry[name]
     if _ATARI_ID.fullmatch(name) and not find_module("ale_py"):
         raise missing_extra("atari", name, _EXTRAS["AtariEnv"][1])
-    by_lower_case = {other.lower(): other for other in gym.registry}
-    nearest = get_close_matches(name.lower(), by_lower_case, n=1)
-    hint = f"Did you mean {by_lower_case[nearest[0]]!r}? " if nearest else ""
-    raise ConfigError(f"Unknown env {name!r}. {hint}If a package registers it, name that with --gym-packages.")
+    hint = did_you_mean(name, gym.registry)
+    raise ConfigError(f"Unknown env {name!r}.{hint} If a package registers it, name that with --gym-packages.")
 
 
 def is_atari(spec: EnvSpec) -> bool:

@@ -1,14 +1,14 @@
 """A few steps of an env, to name a wrong key, shape or dtype before it becomes an obscure error in training."""
 
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ppo_variants.envs.masks import random_action, seeded_actions
+from sb3_ppo_variants.checks import did_you_mean
+from sb3_ppo_variants.envs.random_actions import random_action, seeded_actions
 
 _STEPS = 10
 # A metric may come only with an episode's last step, so for those the trial goes on this long.
@@ -30,12 +30,8 @@ def try_out(env: gym.Env, metrics: Collection[str]) -> None:
             raise ValueError(f"The reward must be one number, got {reward!r}")
         seen |= info.keys()
         missing = [name for name in metrics if name not in seen]
-        if (
-            missing
-            and (terminated or truncated)
-            and (nearest := get_close_matches(missing[0], list(map(str, seen)), 1))
-        ):
-            raise ValueError(f"No step of an episode had info[{missing[0]!r}]. Did you mean {nearest[0]!r}?")
+        if missing and (terminated or truncated) and (hint := did_you_mean(missing[0], seen)):
+            raise ValueError(f"No step of an episode had info[{missing[0]!r}].{hint}")
         if terminated or truncated or (count >= _STEPS and not missing):
             return
 

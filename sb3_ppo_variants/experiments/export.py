@@ -4,7 +4,6 @@ import io
 import json
 import os
 import warnings
-from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,21 +12,16 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
-from torch import nn
 
 from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.engines.eager.distributions import Unvalidated
-from sb3_ppo_variants.engines.eager.sequences import can_step_by_cells, is_recurrent_policy, processing_with
-from sb3_ppo_variants.envs.masks import group_sizes
 from sb3_ppo_variants.errors import ConfigError, missing_extra
-from sb3_ppo_variants.experiments.config.values import name_and_options
+from sb3_ppo_variants.experiments.config.expressions import name_and_options
+from sb3_ppo_variants.experiments.export_graph import PLAIN, ExportGraph
 from sb3_ppo_variants.experiments.runs.stored import StoredRun
 from sb3_ppo_variants.files import write_atomically
 
 OPSET = 17
-_PLAIN = "observation"  # the input's name where the space is not a Dict
 
 
 @dataclass(frozen=True)
@@ -55,7 +49,7 @@ def export(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of wrappers left out, which the result lists, and of tracing
         agent = run.read().agent("cpu")
-        graph, content = _Graph(agent), io.BytesIO()
+        graph, content = ExportGraph(agent), io.BytesIO()
         example = graph.example(2)
         axes = {name: {0: "batch"} for name in [*example, *graph.outputs]}
         with Unvalidated():
@@ -83,118 +77,14 @@ def export(
     return Export(path, shapes, graph.outputs, left_out)
 
 
-def _check(model: bytes, graph: "_Graph", agent: Agent, inputs: list[str]) -> None:
+def _check(model: bytes, graph: ExportGraph, agent: Agent, inputs: list[str]) -> None:
     """A trace records one path through a custom policy's code, so try it on other inputs and another batch size."""
     import onnxruntime
 
     example = graph.example(3)
     actual = onnxruntime.InferenceSession(model).run(None, {name: example[name] for name in inputs})[0]
     is_dict = isinstance(agent.observation_space, spaces.Dict)
-    observation = {key: example[key] for key in graph.parts} if is_dict else example[_PLAIN]
+    observation = {key: example[key] for key in graph.parts} if is_dict else example[PLAIN]
     expected, _ = agent.predict(observation, deterministic=True, action_masks=example.get("action_masks"))
     if actual.shape != expected.shape or not np.allclose(actual, expected, rtol=1e-3, atol=1e-4):
         raise ConfigError("The exported policy acts otherwise than the original: its code cannot be traced")
-
-
-class _Graph(nn.Module):
-    """What ``Agent.predict`` does, in torch. Frame stacks and LSTM state go in and come out, and start as zeros."""
-
-    def __init__(self, agent: Agent) -> None:
-        super().__init__()
-        self.policy: Any = agent.policy.eval()
-        self.parts = _parts(agent.observation_space)
-        self.wrappers: list[Any] = []
-        env = agent.wrappers_for(1)
-        while isinstance(env, VecEnvWrapper):
-            self.wrappers.insert(0, env)
-            env = env.venv
-        self._masked = agent.use_masking
-        self._states: dict[str, np.ndarray] = {}
-        for wrapper in self.wrappers:
-            if isinstance(wrapper, VecFrameStack):
-                for key, space in _parts(wrapper.observation_space).items():
-                    self._states[self._stack_name(wrapper, key)] = np.zeros(space.shape, space.dtype)
-        if self._is_recurrent():
-            shape = (self.policy.lstm_actor.num_layers, self.policy.lstm_actor.hidden_size)
-            self._states |= dict.fromkeys(("lstm_hidden", "lstm_cell"), np.zeros(shape, np.float32))
-        self.outputs = ["action", *(f"next_{name}" for name in self._states)]
-        self._inputs = [*self.parts, *["action_masks"] * self._masked, *self._states]
-        if clashes := {name for name in self.parts if [*self._inputs, *self.outputs].count(name) > 1}:
-            raise ConfigError(
-                f"The observation keys {sorted(clashes)} are also names of the export's inputs or outputs"
-            )
-
-    def example(self, rows: int) -> dict[str, np.ndarray]:
-        example = {}
-        for name, space in self.parts.items():
-            space.seed(rows)
-            example[name] = np.array([space.sample() for _ in range(rows)], space.dtype)
-        if self._masked:
-            example["action_masks"] = np.ones((rows, sum(group_sizes(self.policy.action_space))), bool)
-        return example | {name: np.stack([state] * rows) for name, state in self._states.items()}
-
-    def forward(self, *tensors: th.Tensor) -> tuple[th.Tensor, ...]:
-        inputs = dict(zip(self._inputs, tensors, strict=True))
-        parts = {key: self._preprocess(key, inputs) for key in self.parts}
-        observation = parts if isinstance(self.policy.observation_space, spaces.Dict) else parts[_PLAIN]
-        masks = {"action_masks": inputs["action_masks"]} if self._masked else {}
-        if self._is_recurrent():
-            state = tuple(inputs[name].transpose(0, 1) for name in ("lstm_hidden", "lstm_cell"))
-            with processing_with(self.policy, _lstm_step) if can_step_by_cells(self.policy) else nullcontext():
-                distribution, state = self.policy.get_distribution(observation, state, 0 * state[0][0, :, 0], **masks)
-            action = distribution.mode()
-            inputs["lstm_hidden"], inputs["lstm_cell"] = (part.transpose(0, 1) for part in state)
-        else:
-            action = self.policy._predict(observation, deterministic=True, **masks)
-        return self._to_env(action), *(inputs[name] for name in self._states)
-
-    def _preprocess(self, key: str, inputs: dict[str, th.Tensor]) -> th.Tensor:
-        x = inputs[key]
-        for wrapper in self.wrappers:
-            if isinstance(wrapper, VecNormalize):
-                moments = _for_key(wrapper.obs_rms, key) if wrapper.norm_obs else None
-                if moments is not None:
-                    mean, std = th.tensor(moments.mean), th.tensor(np.sqrt(moments.var + wrapper.epsilon))
-                    # In float64, as in SB3. Clipping after rounding gives the same, and every runtime has it.
-                    x = ((x.double() - mean) / std).float().clamp(-wrapper.clip_obs, wrapper.clip_obs)
-            elif isinstance(wrapper, VecFrameStack):
-                stack = _for_key(getattr(wrapper.stacked_obs, "sub_stacked_observations", wrapper.stacked_obs), key)
-                name, axis = self._stack_name(wrapper, key), stack.stack_dimension
-                size = stack.stacked_shape[stack.repeat_axis]
-                frame = size // stack.n_stack
-                x = inputs[name] = th.cat(
-                    [inputs[name].narrow(axis, frame, size - frame), x.to(inputs[name].dtype)], axis
-                )
-            elif isinstance(wrapper, VecTransposeImage) and not wrapper.skip:
-                x = x.permute(0, 3, 1, 2) if is_image_space(_parts(wrapper.venv.observation_space)[key]) else x
-        # An RL Zoo run does not record its transposition, which SB3's predict makes by itself.
-        return x if tuple(x.shape[1:]) == _parts(self.policy.observation_space)[key].shape else x.permute(0, 3, 1, 2)
-
-    def _to_env(self, action: th.Tensor) -> th.Tensor:
-        space = self.policy.action_space
-        action = action.reshape(-1, *space.shape)
-        if not isinstance(space, spaces.Box):
-            return action.long()
-        low, high = th.tensor(space.low).float(), th.tensor(space.high).float()
-        return low + 0.5 * (action + 1) * (high - low) if self.policy.squash_output else action.max(low).min(high)
-
-    def _stack_name(self, wrapper: Any, key: str) -> str:
-        earlier = sum(isinstance(other, VecFrameStack) for other in self.wrappers[: self.wrappers.index(wrapper)])
-        return f"{key}_frames{earlier or ''}"
-
-    def _is_recurrent(self) -> bool:
-        return is_recurrent_policy(self.policy)
-
-
-def _lstm_step(features: th.Tensor, state: Any, _: Any, lstm: nn.LSTM) -> tuple[th.Tensor, Any]:
-    """One step with no branch on episode starts, which a trace would freeze."""
-    outputs, state = lstm(features[None], state)
-    return outputs[0], state
-
-
-def _parts(space: spaces.Space) -> dict[str, Any]:
-    return dict(space.spaces) if isinstance(space, spaces.Dict) else {_PLAIN: space}
-
-
-def _for_key(value: Any, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else value

@@ -4,8 +4,8 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ppo_variants.experiments.config import building
-from sb3_ppo_variants.experiments.config.resolve import load_config
+from sb3_ppo_variants.experiments.config import building, environments
+from sb3_ppo_variants.experiments.config.config_file import load_config
 
 
 def from_recipe(recipe: str, env_id: str, **overrides: Any) -> BaseAlgorithm:
@@ -14,4 +14,4 @@ def from_recipe(recipe: str, env_id: str, **overrides: Any) -> BaseAlgorithm:
     :param overrides: ``conf_file``, and config keys to change
     """
     config = load_config(env_id, recipe=recipe, **overrides)
-    return building.build_model(config, building.build_env(config, config["n_envs"], lambda *_: None))
+    return building.build_model(config, environments.build_env(config, config["n_envs"]))

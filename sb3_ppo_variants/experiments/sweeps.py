@@ -14,7 +14,8 @@ from joblib.externals.loky.process_executor import TerminatedWorkerError
 from tqdm import tqdm
 
 from sb3_ppo_variants.errors import ConfigError, RunInterrupted, missing_extra
-from sb3_ppo_variants.experiments.config.resolve import baseline_config, load_config
+from sb3_ppo_variants.experiments.config.config_file import load_config
+from sb3_ppo_variants.experiments.config.resolve import baseline_config
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on, task_of
 from sb3_ppo_variants.experiments.reports.score_table import ScoreTable
 from sb3_ppo_variants.experiments.runs import layout

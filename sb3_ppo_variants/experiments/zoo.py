@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sb3_ppo_variants.experiments.config import values
+from sb3_ppo_variants.experiments.config import spellings
 from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS
 
 # Each with the Zoo's algorithm whose configs and search space it takes. The Zoo's evaluation passes no masks.
@@ -37,9 +37,11 @@ def register_with_rl_zoo() -> None:
         hyperparameters, as_written = read_hyperparameters(manager)
         # The Zoo knows none of these, and would pass their text on as it is.
         for key in {"ent_coef", "critic_learning_rate"} & hyperparameters.keys():
-            hyperparameters[key] = values.as_schedule(hyperparameters[key])
+            hyperparameters[key] = spellings.as_schedule(hyperparameters[key])
         if options := hyperparameters.get("objective_kwargs"):
-            hyperparameters["objective_kwargs"] = values.objective_options(values.mapping("objective_kwargs", options))
+            hyperparameters["objective_kwargs"] = spellings.objective_options(
+                spellings.mapping("objective_kwargs", options)
+            )
         return hyperparameters, as_written
 
     ExperimentManager.read_hyperparameters = read_ours_too

@@ -69,12 +69,6 @@ def simple(ratio: Samples, advantage: Samples, kl: Samples, epsilon: float) -> P
     return pull * (ratio - 1) / 2 - ratio * advantage, pull - advantage, 0.0
 
 
-def kl_adapted_rate(rate: float, kl: float, desired_kl: float, factor: float, low: float, high: float) -> float:
-    """The next learning rate: divided above twice the desired KL, and multiplied below half of it."""
-    rate = rate / factor if kl > 2 * desired_kl else rate * factor if kl < desired_kl / 2 else rate
-    return min(max(rate, low), high)
-
-
 def squared_error(value: Samples, old_value: Samples, target: Samples, clip_range: float) -> ValueTerms:
     """(V - R)^2."""
     error = value - target

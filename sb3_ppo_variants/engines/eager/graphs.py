@@ -8,11 +8,9 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import distributions, policies, torch_layers
 from torch import nn
-from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_map
 
-from sb3_ppo_variants.engines.fused.support import ACTIVATIONS, HOOKS
-from sb3_ppo_variants.engines.stock import customisation
+from sb3_ppo_variants.engines.stock import customisation, has_gradient_hooks, is_intercepted
 from sb3_ppo_variants.policies import bounded
 
 #: Calls below which capturing costs more than replaying saves.
@@ -23,7 +21,8 @@ _STATELESS = (
     *(policies.ActorCriticPolicy, policies.ActorCriticCnnPolicy, policies.MultiInputActorCriticPolicy),
     *bounded.ALIASES.values(),
     *(torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor, torch_layers.MlpExtractor),
-    *(nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.Conv2d, *ACTIVATIONS),
+    *(nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.Conv2d),
+    *(nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU),
     *(distributions.DiagGaussianDistribution, distributions.CategoricalDistribution),
     *(distributions.MultiCategoricalDistribution, distributions.BernoulliDistribution),
 )
@@ -34,9 +33,8 @@ def can_capture(policy: Any) -> bool:
         policy.device.type == "cuda"
         and not th.is_autocast_enabled("cuda")
         and not any(customisation(each, _STATELESS) for each in (*policy.modules(), policy.action_dist))
-        and not any(getattr(torch_module, f"_global{hooks}") for hooks in HOOKS)
-        and not any(any(map(vars(module).get, HOOKS)) or module._compiled_call_impl for module in policy.modules())
-        and not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in policy.parameters())
+        and not is_intercepted(list(policy.modules()))
+        and not any(map(has_gradient_hooks, policy.parameters()))
         and _has_only_boxes(policy.observation_space)
     )
 

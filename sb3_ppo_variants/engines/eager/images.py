@@ -6,7 +6,7 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 
-from sb3_ppo_variants.engines.stock import customisation
+from sb3_ppo_variants.engines.stock import customisation, is_intercepted
 from sb3_ppo_variants.envs.observations import map_arrays
 
 
@@ -22,7 +22,7 @@ def image_layout(policy: Any) -> Callable[[Any], Any]:
 
 
 def _is_shipped(module: th.nn.Module) -> bool:
-    return type(module).__module__.startswith(("torch.nn.", "stable_baselines3.")) and not module._forward_hooks
+    return type(module).__module__.startswith(("torch.nn.", "stable_baselines3.")) and not is_intercepted([module])
 
 
 def _channels_last(batch: th.Tensor) -> th.Tensor:

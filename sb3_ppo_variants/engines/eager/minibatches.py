@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_ppo_variants.engines import buffers
 from sb3_ppo_variants.engines.eager.sequences import Sequences, padding_for
-from sb3_ppo_variants.envs.observations import take_rows
+from sb3_ppo_variants.envs.observations import bytes_in, map_arrays, take_rows
 
 # Of a GPU's free memory, for the rollout. A larger one goes over a minibatch at a time.
 _DEVICE_SHARE = 0.25
@@ -51,7 +51,7 @@ class Minibatches:
             self._actions = self._as_actions(to_device(buffer.actions.astype(np.float32, copy=False), device))
             if (
                 device.type == "cuda"
-                and _size_of(buffer.observations) < _DEVICE_SHARE * th.cuda.mem_get_info(device)[0]
+                and bytes_in(buffer.observations) < _DEVICE_SHARE * th.cuda.mem_get_info(device)[0]
             ):
                 self.observations_on_device = to_device(buffer.observations, device)
 
@@ -130,16 +130,10 @@ class Minibatches:
         return stored if stored.is_floating_point() else stored.float()
 
 
-def _size_of(arrays: Any) -> int:
-    return sum(array.nbytes for array in arrays.values()) if isinstance(arrays, dict) else arrays.nbytes
-
-
 def to_device(arrays: Any, device: th.device) -> Any:
     """An array, or a dict of them, as tensors. On CUDA the host does not wait for the device."""
-    if isinstance(arrays, dict):
-        return {key: to_device(array, device) for key, array in arrays.items()}
     # CUDA stages pageable memory before it returns, so the array may change; other backends make no such promise.
-    return th.from_numpy(arrays).to(device, non_blocking=device.type == "cuda")
+    return map_arrays(lambda array: th.from_numpy(array).to(device, non_blocking=device.type == "cuda"), arrays)
 
 
 def as_starts(episode_starts: np.ndarray, device: th.device) -> th.Tensor:

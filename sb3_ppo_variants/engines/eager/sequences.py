@@ -12,7 +12,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ppo_variants.engines.stock import customisation, is_library_method, optional_classes
+from sb3_ppo_variants.engines.stock import customisation, is_intercepted, is_library_method, optional_classes
 
 State = tuple[th.Tensor, th.Tensor]
 
@@ -36,11 +36,14 @@ def is_recurrent_policy(policy: Any) -> bool:
     return issubclass(policy if isinstance(policy, type) else type(policy), classes)
 
 
+def state_shape(policy: Any, n_envs: int) -> tuple[int, int, int]:
+    return policy.lstm_actor.num_layers, n_envs, policy.lstm_actor.hidden_size
+
+
 def zero_states(policy: Any, n_envs: int) -> Any:
     from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
-    lstm = policy.lstm_actor
-    return RNNStates(*map(tuple, th.zeros(2, 2, lstm.num_layers, n_envs, lstm.hidden_size, device=policy.device)))
+    return RNNStates(*map(tuple, th.zeros(2, 2, *state_shape(policy, n_envs), device=policy.device)))
 
 
 def padding_for(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +70,7 @@ def can_step_by_cells(policy: Any) -> bool:
     return has_stock_sequence_code(policy, "forward") and all(
         customisation(lstm, (nn.LSTM,)) is None
         and not (lstm.bidirectional or lstm.proj_size or lstm.batch_first)
-        and not (lstm._forward_hooks or lstm._forward_pre_hooks)
+        and not is_intercepted([lstm])
         for lstm in lstms
     )
 

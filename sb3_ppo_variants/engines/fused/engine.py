@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ppo_variants.engines.fused import support
+from sb3_ppo_variants.engines.fused import structure
 from sb3_ppo_variants.engines.fused.blas import blas_threads
 from sb3_ppo_variants.engines.fused.collector import FusedCollector
 from sb3_ppo_variants.engines.fused.kernels.jit import KERNELS
@@ -29,12 +29,12 @@ class FusedEngine:
     def __init__(self, policy: ActorCriticPolicy) -> None:
         KERNELS.load()
         self._policy = policy
-        self._storage = FlatStorage(*support.parameters_by_part(policy))
+        self._storage = FlatStorage(*structure.parameters_by_part(policy))
 
     def serves(self, policy: ActorCriticPolicy) -> bool:
         """Whether the flat storage still fits."""
         known = list(zip(map(id, self._storage.parameters), self._storage.shapes, strict=True))
-        return policy is self._policy and known == [(id(p), p.shape) for p in support.parameters_in_use(policy)]
+        return policy is self._policy and known == [(id(p), p.shape) for p in structure.parameters_in_use(policy)]
 
     def mlp(self, max_rows: int) -> FusedMlp:
         self._storage.adopt_weights()

@@ -6,11 +6,8 @@ from operator import is_not
 from typing import Any
 
 import torch as th
-from torch.nn.modules import module as torch_module
 
-from sb3_ppo_variants.engines.stock import methods_that_compute
-
-_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+from sb3_ppo_variants.engines.stock import hook_tables, methods_that_compute
 
 
 class Fingerprint:
@@ -18,8 +15,7 @@ class Fingerprint:
         modules = list(policy.modules())
         self._tables = [vars(module) for module in modules] + [module._modules for module in modules if module._modules]
         self._copies = [table.copy() for table in self._tables]
-        self._hooks = [getattr(module, name) for module in modules for name in _FORWARD_HOOKS]
-        self._hooks += [getattr(torch_module, f"_global{name}") for name in _FORWARD_HOOKS]
+        self._hooks = hook_tables(modules)
         self._distribution = vars(policy.action_dist)  # whose values change with each call of the policy
         methods = {
             (type(each), name) for each in (*modules, policy.action_dist) for name in methods_that_compute(type(each))

@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ppo_variants.engines.fused import layout as at
-from sb3_ppo_variants.engines.fused import support
+from sb3_ppo_variants.engines.fused import structure
 from sb3_ppo_variants.engines.fused.blas import small_product
 from sb3_ppo_variants.engines.fused.features import Encoder
 from sb3_ppo_variants.engines.fused.kernels import passes
@@ -33,14 +33,14 @@ class FusedMlp:
         self.encode = self.encoder.encode
         self._offsets = dict(zip(map(id, storage.parameters), storage.offsets, strict=True))
         self._work_width = 0
-        actor, critic = support.networks(policy).values()
+        actor, critic = structure.networks(policy).values()
         self.actor = self._tabulate(actor, at.TANH if isinstance(policy, BoundedMean) else at.IDENTITY)
         self.critic = self._tabulate(critic, at.IDENTITY)
         self._largest = storage.largest_size
         self._chunk = min(max_rows, _NARROW_CHUNK if self._largest <= _NARROW_LAYER else _WIDE_CHUNK)
         self.work = self.new_work()
 
-        self.distribution, self.group_sizes = support.action_head(policy)
+        self.distribution, self.group_sizes = structure.action_head(policy)
         self.uses_sde = getattr(policy, "use_sde", False)
         log_std_offset = self._offsets[id(policy.log_std)] if self.distribution == at.GAUSSIAN else 0
         sde = (policy.log_std.shape[1], policy.action_dist.use_expln) if self.uses_sde else (0, 0)  # type: ignore[attr-defined]
@@ -69,7 +69,7 @@ class FusedMlp:
             yield rows, self.encode(take_rows(observations, rows), rows.stop - start)
 
     def _tabulate(self, modules: list, last_activation: int) -> np.ndarray:
-        activations = [support.ACTIVATIONS[type(module)](module) for module in modules[1::2]]
+        activations = [structure.ACTIVATIONS[type(module)](module) for module in modules[1::2]]
         table = []
         # The two networks take turns in the same work space, which keeps it in the cache.
         work_offset = 0

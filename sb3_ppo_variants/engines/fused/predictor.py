@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ppo_variants.engines.fused import layout as at
-from sb3_ppo_variants.engines.fused import support
+from sb3_ppo_variants.engines.fused import structure
 from sb3_ppo_variants.engines.fused.features import floats
 from sb3_ppo_variants.engines.fused.kernels import passes
 from sb3_ppo_variants.engines.fused.kernels.jit import KERNELS
@@ -24,7 +24,7 @@ class FusedPredictor:
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         KERNELS.load()
-        self._mlp = FusedMlp(policy, WeightsInPlace(support.parameters_in_use(policy)), _MAX_ROWS)
+        self._mlp = FusedMlp(policy, WeightsInPlace(structure.parameters_in_use(policy)), _MAX_ROWS)
         self._sampler = Sampler(self._mlp)
         space = policy.observation_space
         self._shape: Any = (

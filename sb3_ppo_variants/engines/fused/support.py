@@ -1,6 +1,6 @@
 """Recognises the models that the fused engine computes exactly. Anything unfamiliar is left to the torch engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -8,28 +8,30 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import distributions
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from sb3_ppo_variants.engines import buffers
 from sb3_ppo_variants.engines.fused import layout as at
-from sb3_ppo_variants.engines.stock import adam_customisation, customisation, optional_classes
-from sb3_ppo_variants.envs.masks import group_sizes
+from sb3_ppo_variants.engines.fused.structure import (
+    ACTIVATIONS,
+    action_head,
+    is_maskable,
+    networks,
+    parameters_by_part,
+    parameters_in_use,
+    stock_policy_classes,
+)
+from sb3_ppo_variants.engines.stock import (
+    adam_customisation,
+    customisation,
+    has_gradient_hooks,
+    is_intercepted,
+    optional_classes,
+)
 from sb3_ppo_variants.objectives.base import Objective, is_formula
-from sb3_ppo_variants.policies.bounded import MlpTanhPolicy, MultiInputTanhPolicy
-
-#: Each activation's code and parameter.
-ACTIVATIONS: dict[type, Callable[[Any], tuple[int, float]]] = {
-    nn.Tanh: lambda _: (at.TANH, 0.0),
-    nn.ReLU: lambda _: (at.LEAKY_RELU, 0.0),
-    nn.LeakyReLU: lambda module: (at.LEAKY_RELU, module.negative_slope),
-    nn.ELU: lambda module: (at.ELU, module.alpha),
-    nn.GELU: lambda _: (at.GELU, 0.0),
-    nn.SiLU: lambda _: (at.SILU, 0.0),
-}
 
 _DISTRIBUTIONS = {
     spaces.Box: distributions.DiagGaussianDistribution,
@@ -37,8 +39,6 @@ _DISTRIBUTIONS = {
     spaces.MultiDiscrete: distributions.MultiCategoricalDistribution,
     spaces.MultiBinary: distributions.BernoulliDistribution,
 }
-_UNMASKED_POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy, MlpTanhPolicy, MultiInputTanhPolicy)
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def why_not_acting(policy: ActorCriticPolicy) -> str | None:
@@ -58,33 +58,6 @@ def why_unsupported(policy: ActorCriticPolicy, buffer: RolloutBuffer, objective:
     if not is_formula(objective):
         return f"the objective {type(objective).__name__} has its own loss"
     return None
-
-
-def networks(policy: ActorCriticPolicy) -> dict[str, list[Any]]:
-    """The actor's and the critic's modules in order: a linear layer, an activation, and so on to the output layer."""
-    return {
-        "actor": [*policy.mlp_extractor.policy_net, policy.action_net],
-        "critic": [*policy.mlp_extractor.value_net, policy.value_net],
-    }
-
-
-def stock_policy_classes() -> tuple[type, ...]:
-    return *_UNMASKED_POLICIES, *optional_classes(
-        "sb3_contrib.common.maskable.policies", "MaskableActorCriticPolicy", "MaskableMultiInputActorCriticPolicy"
-    )
-
-
-def is_maskable(policy: ActorCriticPolicy) -> bool:
-    """For a policy of a stock class."""
-    return type(policy) not in _UNMASKED_POLICIES
-
-
-def action_head(policy: ActorCriticPolicy) -> tuple[int, list[int]]:
-    """The distribution's code, and how many of the actor's outputs each action dimension takes."""
-    space = policy.action_space
-    if is_maskable(policy) or isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return at.CATEGORICAL, group_sizes(space)
-    return at.GAUSSIAN if isinstance(space, spaces.Box) else at.BERNOULLI, [1] * spaces.flatdim(space)
 
 
 def _unless_stock(what: str, instance: Any, *classes: type) -> Iterator[str]:
@@ -109,13 +82,10 @@ def _parts(policy: ActorCriticPolicy) -> Iterator[str]:
     yield from _unless_stock("mlp_extractor", policy.mlp_extractor, MlpExtractor)
     for hidden_layers in (policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net):
         yield from _unless_stock("a network in mlp_extractor", hidden_layers, nn.Sequential)
-    if any(getattr(torch_module, f"_global{hooks}") for hooks in HOOKS):
-        yield "torch has global module hooks"
     if th.is_autocast_enabled("cpu"):
         yield "autocast is on"
-    for module in policy.modules():
-        if any(map(vars(module).get, HOOKS)) or module._compiled_call_impl:
-            yield f"a {type(module).__name__} has hooks or is compiled"
+    if is_intercepted(list(policy.modules())):
+        yield "a module has hooks or is compiled, or torch has global module hooks"
 
 
 def _flattens(extractor: Any, space: spaces.Space) -> Iterator[str]:
@@ -146,16 +116,6 @@ def _layers(policy: ActorCriticPolicy) -> Iterator[str]:
                 yield f"the {name} uses an approximate GELU"
 
 
-def parameters_by_part(policy: ActorCriticPolicy) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-    """The actor's, with any ``log_std`` first, and the critic's."""
-    actor, critic = ([p for m in modules[::2] for p in (m.weight, m.bias)] for modules in networks(policy).values())
-    return [policy.log_std, *actor] if isinstance(policy.action_space, spaces.Box) else actor, critic
-
-
-def parameters_in_use(policy: ActorCriticPolicy) -> list[nn.Parameter]:
-    return [*chain(*parameters_by_part(policy))]
-
-
 def _parameters(policy: ActorCriticPolicy) -> Iterator[str]:
     if isinstance(policy.action_space, spaces.Box):
         n_actions, n_features = policy.action_net.weight.shape  # type: ignore[misc]
@@ -182,7 +142,7 @@ def _training(policy: ActorCriticPolicy) -> Iterator[str]:
     for parameter in actors + critics:
         if not parameter.requires_grad and parameter is not policy._parameters.get("log_std"):
             yield "a parameter is frozen"
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if has_gradient_hooks(parameter):
             yield "a parameter has gradient hooks"
     optimizer = policy.optimizer
     if how := adam_customisation(optimizer):

@@ -104,3 +104,14 @@ def _value(node: ast.expr) -> Any:
         case ast.UnaryOp(op=ast.USub()) if isinstance(number := _value(node.operand), int | float):
             return -number
     raise ValueError(f"only literals, dict(...) and dotted names are allowed, got {ast.unparse(node)[:200]!r}")
+
+
+def name_and_options(call: str | dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The two parts of one checked wrapper or callback."""
+    return next(iter(call.items())) if isinstance(call, dict) else (call, {})
+
+
+def called(call: str | dict[str, Any], *arguments: Any) -> Any:
+    """The wrapper, callback or extension that a checked call describes."""
+    name, options = name_and_options(call)
+    return Code(name).load()(*arguments, **with_code_loaded(options))

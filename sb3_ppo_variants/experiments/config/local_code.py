@@ -7,7 +7,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from sb3_ppo_variants.experiments.config.values import name_and_options
+from sb3_ppo_variants.experiments.config.expressions import name_and_options
 
 
 def use_paths(folders: Iterable[str]) -> None:

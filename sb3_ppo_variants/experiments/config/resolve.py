@@ -1,20 +1,16 @@
-"""From a zoo-style file, an env id and overrides to a ``RunConfig``."""
+"""From an entry and its overrides to a ``RunConfig``."""
 
-import os
 from collections.abc import Mapping
-from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 import joblib
 
 from sb3_ppo_variants.algorithms.arguments import check_batch_sizes
 from sb3_ppo_variants.checks import check_choice
-from sb3_ppo_variants.envs import registry
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config import building, local_code, recipes, values, yaml_io
+from sb3_ppo_variants.experiments.config import environments, local_code, recipes, spellings, values, yaml_io
 from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS, DEFAULT_ALGO, for_policy, policy_for
-from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
+from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on, default_interval
 from sb3_ppo_variants.objectives import make_objective
 
 DEFAULT_TIMESTEPS = 100_000
@@ -22,56 +18,6 @@ DEFAULT_TIMESTEPS = 100_000
 _OFF_UNLESS_GIVEN = ("standardize_returns",)
 
 Entry = dict[Any, Any]
-
-
-def load_config(
-    env_id: str | None = None, conf_file: str | os.PathLike[str] | None = None, **overrides: Any
-) -> RunConfig:
-    """Resolve one entry of a config file in RL Zoo's format.
-
-    :param env_id: The env, and the entry: its own, else ``atari`` for an Atari game, else ``default``.
-        It may be left out if the file has one entry
-    :param conf_file: By default, the shipped configs
-    :param overrides: Keys to change. A new ``recipe``, ``objective`` or ``algo`` drops what belonged to the entry's own
-    """
-    return ConfigFile(conf_file).resolve(env_id, overrides, "the overrides")
-
-
-class ConfigFile:
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self._name = "the shipped ppo.yml" if path is None else str(path)
-        self._entries = yaml_io.read_mapping(yaml_io.SHIPPED / "ppo.yml" if path is None else Path(path))
-
-    def resolve(self, env_id: str | None, overrides: Mapping[str, Any], overrides_source: str) -> RunConfig:
-        if loose := [key for key, value in self._entries.items() if isinstance(value, str | int | float)]:
-            raise ConfigError(f"{self._name}: {loose[0]!r} must be indented under an env id, or under 'default:'")
-        if env_id is None:
-            if len(self._entries) != 1 or {"default", "atari"} & self._entries.keys():
-                raise ConfigError(f"{self._name} is not for just one env: say which with --env")
-            env_id = str(*self._entries)
-        name = self._entry_name(env_id, overrides)
-        source = f"{self._name}, entry {name!r}"
-        entry = {} if self._entries[name] is None else self._entries[name]
-        if not isinstance(entry, dict):
-            raise ConfigError(f"{source}: expected 'key: value' lines, got {entry!r}")
-        return resolve_entry(env_id, entry, source, overrides, overrides_source)
-
-    def _entry_name(self, env_id: str, overrides: Mapping[str, Any]) -> str:
-        for name in (env_id, env_id.rpartition(":")[2]):
-            if name in self._entries:
-                return name
-        default = self._entries.get("default")
-        packages = overrides.get("gym_packages") or (isinstance(default, dict) and default.get("gym_packages")) or []
-        with blamed_on(self._name, "gym_packages"):
-            packages = values.check_value("gym_packages", packages, {})
-        local_code.find_paths(env_id, {"gym_packages": packages})
-        fallback = "atari" if registry.is_atari(registry.find_spec(env_id, packages)) else "default"
-        for name in (fallback, "default"):
-            if name in self._entries:
-                return name
-        nearest = get_close_matches(env_id, list(map(str, self._entries)), n=1)
-        hint = f" The nearest is {nearest[0]!r}." if nearest else ""
-        raise ConfigError(f"{self._name} has no entry {env_id!r}, and no {fallback!r}.{hint}")
 
 
 def resolve_entry(
@@ -90,7 +36,7 @@ def resolve_entry(
     if folders := local_code.find_paths(env_id, given):
         given["import_paths"] = folders
     if "policy" not in given and "baseline" not in given:
-        given["policy"] = building.suitable_policy(RunConfig(env_id, given, source))
+        given["policy"] = environments.suitable_policy(RunConfig(env_id, given, source))
     with blamed_on(source, "best_metric"):
         check_choice("metric", given.get("best_metric", "reward"), ["reward", "is_success", *given.get("metrics", ())])
 
@@ -131,7 +77,7 @@ def _with_recipe(
             raise ValueError(f"the recipe {name} cannot combine with objective {asked['objective']}")
         task = {key: value for key, value in asked.items() if key in (*values.ENVIRONMENT_KEYS, "n_envs", "algo")}
         plain = resolve_entry(env_id, task, source, {}, "")
-        keys = recipes.recipe_keys(name, building.action_space_of(plain), plain["n_envs"], plain["policy"])
+        keys = recipes.recipe_keys(name, environments.action_space_of(plain), plain["n_envs"], plain["policy"])
     if "policy" in keys:  # the twin of whichever was asked for
         entry["policy"] = overrides["policy"] = keys["policy"]
     if "objective" in entry and entry["objective"] != keys.get("objective"):
@@ -199,7 +145,7 @@ def _with_defaults(env_id: str, given: Entry, defaults: dict[str, Any]) -> Entry
         del settings["gamma"]
     settings |= given
     settings["policy"] = policy_for(settings["algo"], settings["policy"])
-    settings.setdefault("eval_freq", -(-settings["n_timesteps"] // 10))
+    settings.setdefault("eval_freq", default_interval(settings["n_timesteps"]))
     settings.setdefault("n_threads", joblib.cpu_count(only_physical_cores=True) if "Cnn" in settings["policy"] else 1)
     # As in the Zoo: a deterministic policy gets stuck in these games.
     sampled = any(
@@ -211,6 +157,6 @@ def _with_defaults(env_id: str, given: Entry, defaults: dict[str, Any]) -> Entry
 
 def _all_objective_options(config: RunConfig) -> dict[str, Any]:
     given = config.get("objective_kwargs", {})
-    objective: Any = make_objective(config["objective"], values.objective_options(given))
-    options = {key: values.schedule_text(value) for key, value in objective.state_dict().items()}
+    objective: Any = make_objective(config["objective"], spellings.objective_options(given))
+    options = {key: spellings.schedule_text(value) for key, value in objective.state_dict().items()}
     return {"objective_kwargs": options} if options else {}

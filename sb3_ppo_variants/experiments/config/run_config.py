@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,6 +55,10 @@ class RunConfig:
         """A copy with these values, which must be canonical already."""
         return replace(self, settings=self.settings | settings)
 
+    def blamed_for(self, key: str | None) -> AbstractContextManager[None]:
+        """For building what a key describes: any error then names that key."""
+        return blamed_on(self.source, key, errors=Exception)
+
     def as_entry(self) -> dict[str, Any]:
         return {key: to_yaml_value(value) for key, value in self.settings.items()}
 
@@ -66,6 +70,11 @@ class RunConfig:
     def to_yaml(self) -> str:
         """A zoo-style document with this one entry."""
         return yaml_io.to_text({self.env_id: self.as_entry()})
+
+
+def default_interval(n_timesteps: int) -> int:
+    """Steps between evaluations, and between checkpoints: a tenth of the budget."""
+    return -(-n_timesteps // 10)
 
 
 def describe_differences(old: dict[str, Any], new: dict[str, Any]) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config import values, yaml_io
-from sb3_ppo_variants.experiments.config.resolve import ConfigFile, baseline_config
+from sb3_ppo_variants.experiments.config import spellings, values, yaml_io
+from sb3_ppo_variants.experiments.config.config_file import ConfigFile
+from sb3_ppo_variants.experiments.config.resolve import baseline_config
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on, task_of
 
 MAX_RUNS = 100_000
@@ -41,7 +42,7 @@ def load_suite(
     with blamed_on(source, "seeds"):
         seed_list = _seeds(data.get("seeds", DEFAULT_SEEDS) if seeds is None else seeds)
     with blamed_on(source, "hyperparams"):
-        shared = {"n_threads": 1} | values.mapping("hyperparams", data.get("hyperparams") or {})
+        shared = {"n_threads": 1} | spellings.mapping("hyperparams", data.get("hyperparams") or {})
     with blamed_on(source, "settings"):
         settings = _settings(data.get("settings"))
     with blamed_on(source, "envs"):
@@ -59,7 +60,7 @@ def load_suite(
             changes["env_kwargs"] = {
                 k: v
                 for layer in (shared, variant, setting)
-                for k, v in values.mapping("env_kwargs", layer.get("env_kwargs", {})).items()
+                for k, v in spellings.mapping("env_kwargs", layer.get("env_kwargs", {})).items()
             }
         if "seed" in changes:
             raise ConfigError(f"{source}, setting {name!r}, key 'seed': a suite gives its seeds under 'seeds'")
@@ -89,18 +90,18 @@ def _envs(envs: Any) -> list[tuple[str, dict[str, Any]]]:
         if isinstance(env, dict) and len(env) != 1:
             raise ValueError(f"write a variant as 'ID: {{argument: value}}', got {env!r}")
         ((env_id, arguments),) = (env if isinstance(env, dict) else {env: None}).items()
-        tasks.append((str(env_id), {"env_kwargs": values.mapping(env_id, arguments)} if arguments else {}))
+        tasks.append((str(env_id), {"env_kwargs": spellings.mapping(env_id, arguments)} if arguments else {}))
     return tasks
 
 
 def _seeds(seeds: Any) -> list[int]:
     if isinstance(seeds, list):
         return _distinct([values.check_value("seed", seed, {}) for seed in seeds], int, "seeds")
-    return list(range(values.whole_number("seeds (a count, or a list)", seeds, 1, MAX_RUNS)))
+    return list(range(spellings.whole_number("seeds (a count, or a list)", seeds, 1, MAX_RUNS)))
 
 
 def _settings(settings: Any) -> dict[str, dict[str, Any]]:
     if not isinstance(settings, Mapping) or not settings:
         raise ValueError(f"expected a mapping from each setting's name to its config keys, got {settings!r}")
     names = _distinct(list(map(str, settings)), str, "names")
-    return {name: values.mapping(name, keys or {}) for name, keys in zip(names, settings.values(), strict=True)}
+    return {name: spellings.mapping(name, keys or {}) for name, keys in zip(names, settings.values(), strict=True)}

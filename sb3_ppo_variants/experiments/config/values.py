@@ -1,21 +1,29 @@
-"""What each config key may hold, and its one canonical spelling."""
+"""What each config key may hold."""
 
-import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ppo_variants.algorithms import arguments
-from sb3_ppo_variants.checks import FINITE, Range, check_choice, check_flag, check_integer, check_number
+from sb3_ppo_variants.checks import FINITE, check_choice, check_flag, check_number
 from sb3_ppo_variants.envs.metrics import REDUCTIONS
 from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS
 from sb3_ppo_variants.experiments.config.expressions import Code, parse
+from sb3_ppo_variants.experiments.config.spellings import (
+    as_integer,
+    as_number,
+    as_schedule,
+    like_default,
+    mapping,
+    options_of,
+    plain,
+    schedule_text,
+    whole_number,
+)
 from sb3_ppo_variants.experiments.config.yaml_io import NULL_IS_A_VALUE
 from sb3_ppo_variants.objectives import OBJECTIVES
 from sb3_ppo_variants.training.extensions.registry import items_of, make_named
@@ -26,87 +34,6 @@ _POLICIES = [f"{inputs}{memory}Policy" for memory in ("", "Lstm", "Tanh") for in
 VEC_ENVS = ("dummy", "subproc", "gymnasium", "envpool")
 
 
-def as_number(value: Any) -> Any:
-    """YAML 1.1 tools write ``3e-4`` as text, and people quote numbers."""
-    if isinstance(value, str):
-        with suppress(ValueError):
-            return float(value)
-    return value
-
-
-def as_integer(value: Any) -> Any:
-    """The Zoo writes whole numbers as floats, such as ``1e6``."""
-    number = as_number(value)
-    return int(number) if isinstance(number, float) and number.is_integer() else number
-
-
-def as_schedule(value: Any) -> Any:
-    """``lin_0.1`` falls from 0.1 to 0 over the run."""
-    value = as_number(value)
-    if not isinstance(value, str):
-        return value
-    start = as_number(value.removeprefix("lin_"))
-    if isinstance(start, str):
-        raise ValueError(f"expected a number, or 'lin_' and a number for a linear decay to 0, got {value!r}")
-    return LinearSchedule(start, 0.0, 1.0)
-
-
-def schedule_text(value: Any) -> Any:
-    """The reverse of ``as_schedule``."""
-    return f"lin_{value.start!r}" if isinstance(value, LinearSchedule) else value
-
-
-def objective_options(options: dict[str, Any]) -> dict[str, Any]:
-    """``objective_kwargs`` as the constructor takes them."""
-    return {key: as_schedule(value) if key == "kl_coef" else as_number(value) for key, value in options.items()}
-
-
-def mapping(key: str, value: Any) -> dict[str, Any]:
-    value = parse(value) if isinstance(value, str) else value
-    if not isinstance(value, dict) or not all(isinstance(name, str) for name in value):
-        raise ValueError(f'{key} must be a mapping or a "dict(...)" string, got {value!r}')
-    return _plain(value)
-
-
-def _plain(value: Any, key: Any = "") -> Any:
-    if isinstance(value, dict):
-        return {name: _plain(item, name) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_plain, value))
-    if isinstance(value, type):
-        return Code(f"{value.__module__}.{value.__qualname__}")
-    if isinstance(value, str) and (key == "activation_fn" or str(key).endswith("_class")):
-        return Code(value)
-    if value is not None and not isinstance(value, str | int | float):
-        raise ValueError(f"a config holds only numbers, text, lists, mappings and classes, got {value!r}")
-    return float(value) if isinstance(value, float) else value
-
-
-def like_default(key: str, value: Any, default: Any) -> Any:
-    """Check a value that we have no rule for against the type of its default."""
-    if isinstance(default, bool):
-        return check_flag(key, value)
-    if isinstance(default, int):
-        return check_integer(key, as_integer(value), -1)
-    return check_number(key, as_number(value), Range(infinite=True)) if isinstance(default, float) else value
-
-
-def options_of(cls: type, options: dict[str, Any], n_positional: int) -> dict[str, Any]:
-    """Check keyword arguments against a constructor, less its first arguments, which a run supplies."""
-    parameters = dict(list(inspect.signature(cls).parameters.items())[n_positional:])
-    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return options
-    checked = {}
-    for name, value in options.items():
-        default = parameters[check_choice(f"{cls.__name__} option", name, parameters)].default
-        checked[name] = value if type(default) is int else like_default(name, value, default)
-    return checked
-
-
-def whole_number(key: str, value: Any, low: int, high: float = float("inf")) -> int:
-    return check_integer(key, as_integer(value), low, high)
-
-
 def _text(key: str, value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{key} must be text, got {value!r}")
@@ -114,7 +41,7 @@ def _text(key: str, value: Any) -> str:
 
 
 def _name(key: str, value: Any) -> str:
-    return _text(key, _plain(value))
+    return _text(key, plain(value))
 
 
 def _policy(key: str, value: Any) -> str:
@@ -139,11 +66,6 @@ def _calls(key: str, value: Any) -> list[Any]:
         else:
             raise ValueError(f"indent a class's arguments further than its name, got {call!r}")
     return calls
-
-
-def name_and_options(call: str | dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The two parts of one checked wrapper or callback."""
-    return next(iter(call.items())) if isinstance(call, dict) else (call, {})
 
 
 def _normalize(key: str, value: Any) -> bool | dict[str, Any]:
@@ -261,11 +183,11 @@ def check_value(key: Any, value: Any, defaults: dict[str, Any]) -> Any:
     if key.endswith("_class"):
         return Code(_name(key, value))
     if key in arguments.SCHEDULED:
-        return _plain(schedule_text(arguments.check_argument(key, as_schedule(value))))
+        return plain(schedule_text(arguments.check_argument(key, as_schedule(value))))
     if key in arguments.CHECKED:
         return arguments.check_argument(key, as_integer(value) if key in arguments.INTEGERS else as_number(value))
     return (
-        _plain(value)
+        plain(value)
         if key == "train_freq" and isinstance(value, list | tuple)
         else like_default(key, value, defaults[key])
     )

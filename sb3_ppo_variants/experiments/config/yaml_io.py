@@ -2,7 +2,6 @@
 
 import io
 import warnings
-from difflib import get_close_matches
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
+from sb3_ppo_variants.checks import did_you_mean
 from sb3_ppo_variants.errors import ConfigError
 
 SHIPPED = Path(__file__).parents[2] / "configs"
@@ -45,7 +45,8 @@ def read_mapping(path: Path, python_tags_as_data: bool = False) -> dict[Any, Any
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}{_nearest_file(path)}") from error
+        hint = did_you_mean(path.name, (other.name for other in path.parent.glob("*.y*ml") if other != path))
+        raise ConfigError(f"{path}: {error.strerror}.{hint}") from error
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path}: larger than the limit of {MAX_BYTES // 1024} KB")
     yaml = YAML(typ="safe", pure=True)
@@ -119,8 +120,3 @@ def _describe(error: Exception) -> str:
     if hasattr(error, "position"):
         return f"not UTF-8 or UTF-16 text, at byte {error.position}: save it as UTF-8"
     return str(error)
-
-
-def _nearest_file(path: Path) -> str:
-    nearest = get_close_matches(path.name, [other.name for other in path.parent.glob("*.y*ml") if other != path], n=1)
-    return f". Did you mean {path.with_name(nearest[0])}?" if nearest else ""

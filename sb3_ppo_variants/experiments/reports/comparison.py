@@ -23,15 +23,10 @@ class Comparison:
         self.scores: dict[tuple[str, str], np.ndarray] = {}
         for env in self.envs:
             ended = [run for run in runs if run.env == env and run.status in ENDED]
-            known = [run.score for run in ended if run.score is not None]
-            for setting in self.settings if known else ():
-                # A run that diverged before it had any score counts as the task's worst, rather than dropping out.
-                if scores := [
-                    (min if sign > 0 else max)(known) if run.score is None else run.score
-                    for run in ended
-                    if run.setting == setting
-                ]:
-                    self.scores[env, setting] = np.array(scores, float)
+            scores = statistics.with_worst_for_missing([run.score for run in ended], sign)
+            for setting in self.settings if not np.isnan(scores).all() else ():
+                if any(own := [run.setting == setting for run in ended]):
+                    self.scores[env, setting] = scores[own]
         self.means = {key: statistics.mean(scores) for key, scores in self.scores.items()}
 
         scored = [setting for setting in self.settings if any((env, setting) in self.scores for env in self.envs)]

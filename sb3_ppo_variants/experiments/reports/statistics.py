@@ -19,6 +19,15 @@ class Estimate(NamedTuple):
     high: Any
 
 
+def with_worst_for_missing(scores: Sequence[float | None], sign: int) -> np.ndarray:
+    """A run that diverged before it had any score counts as the worst of them, rather than dropping out.
+
+    :param sign: -1 if lower scores are better
+    """
+    worst = sign * min((sign * score for score in scores if score is not None), default=np.nan)
+    return np.array([worst if score is None else score for score in scores], float)
+
+
 def mean(scores: np.ndarray) -> Estimate:
     """Over seeds, on the last axis. NaN stands for a seed that did not get that far."""
     return _estimate([scores], np.nanmean if np.isnan(scores).any() else np.mean)

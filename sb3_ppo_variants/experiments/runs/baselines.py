@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ppo_variants.envs.masks import random_action, seeded_actions
 from sb3_ppo_variants.envs.observations import take_rows
+from sb3_ppo_variants.envs.random_actions import random_action, seeded_actions
 from sb3_ppo_variants.experiments.config import local_code
 from sb3_ppo_variants.experiments.config.expressions import Code
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on

@@ -14,6 +14,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ppo_variants.algorithms import archive
 from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
+from sb3_ppo_variants.checks import check_format
+from sb3_ppo_variants.envs.observations import bytes_in
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
 from sb3_ppo_variants.experiments.config.run_config import RunConfig
 from sb3_ppo_variants.experiments.runs import layout
@@ -50,7 +52,7 @@ def save(path: Path, model: BaseAlgorithm, state: RunState, streams: RandomStrea
     with zipfile.ZipFile(content, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as members:
         members.writestr(_RUN_STATE, json.dumps({"format_version": layout.FORMAT_VERSION, **asdict(state)}))
         replay: Any = getattr(model, "replay_buffer", None)
-        if replay is not None and path.name == layout.MODEL and _size(replay) <= MAX_REPLAY_BYTES:
+        if replay is not None and path.name == layout.MODEL and 2 * bytes_in(replay.observations) <= MAX_REPLAY_BYTES:
             members.writestr(_REPLAY_BUFFER, pickle.dumps(replay))
     write_atomically(path, content.getbuffer())
 
@@ -58,7 +60,7 @@ def save(path: Path, model: BaseAlgorithm, state: RunState, streams: RandomStrea
 def read_state(path: Path) -> RunState:
     with zipfile.ZipFile(path) as members:
         state = json.loads(members.read(_RUN_STATE))
-    layout.check_version(state.pop("format_version"), path.parent)
+    check_format(str(path.parent), state.pop("format_version"), layout.FORMAT_VERSION)
     return RunState(**state)
 
 
@@ -80,8 +82,3 @@ def resume(path: Path, config: RunConfig, env: VecEnv, streams: RandomStreams) -
             model.learning_starts = model.num_timesteps + config["learning_starts"]
             warnings.warn("The replay buffer was too large to save, so the run refills it first", stacklevel=2)
     return model
-
-
-def _size(replay_buffer: Any) -> int:
-    stored = replay_buffer.observations
-    return 2 * sum(array.nbytes for array in (stored.values() if isinstance(stored, dict) else [stored]))

@@ -16,7 +16,7 @@ from sb3_ppo_variants.envs.episodes import metrics_in
 from sb3_ppo_variants.envs.normalizer import normalizers_in
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config.building import build_env, env_spec, for_evaluation
+from sb3_ppo_variants.experiments.config.environments import build_env, env_spec, for_evaluation
 from sb3_ppo_variants.experiments.config.run_config import RunConfig
 from sb3_ppo_variants.experiments.runs.baselines import Baseline
 from sb3_ppo_variants.training.finite import check_step

@@ -6,13 +6,14 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ppo_variants.algorithms.agent import SavedModel
 from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
+from sb3_ppo_variants.algorithms.saved_model import SavedModel
 from sb3_ppo_variants.engines.eager.sequences import is_recurrent_policy
 from sb3_ppo_variants.envs.masks import takes_masks
 from sb3_ppo_variants.envs.normalizer import normalizers_in
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config.resolve import ConfigFile, resolve_entry
+from sb3_ppo_variants.experiments.config.config_file import ConfigFile
+from sb3_ppo_variants.experiments.config.resolve import resolve_entry
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.experiments.runs.evaluation import check_spaces
 from sb3_ppo_variants.experiments.runs.stored import StoredRun

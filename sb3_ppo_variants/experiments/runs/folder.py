@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config.resolve import load_config
+from sb3_ppo_variants.experiments.config.config_file import load_config
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, describe_differences
 from sb3_ppo_variants.experiments.runs import layout
 from sb3_ppo_variants.files import PARTIAL_SUFFIX, write_atomically

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from sb3_ppo_variants.checks import check_format
 from sb3_ppo_variants.errors import ConfigError
 
 FORMAT_VERSION = 1
@@ -26,17 +27,12 @@ EPISODE_WINDOW = 100
 def read_summary(folder: Path) -> dict[str, Any] | None:
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
-        check_version(summary["format_version"], folder)
+        check_format(str(folder), summary["format_version"], FORMAT_VERSION)
     except FileNotFoundError:
         return None
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise ConfigError(f"{folder / SUMMARY} is damaged: {error!r}") from error
     return summary
-
-
-def check_version(version: int, folder: Path) -> None:
-    if version > FORMAT_VERSION:
-        raise ConfigError(f"{folder} has run format {version}, and this release reads up to {FORMAT_VERSION}: upgrade")
 
 
 def folder_name(name: str) -> str:

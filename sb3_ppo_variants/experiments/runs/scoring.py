@@ -12,8 +12,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ppo_variants.checks import check_choice, check_integer
 from sb3_ppo_variants.errors import ConfigError, missing_extra
-from sb3_ppo_variants.experiments.config import values
-from sb3_ppo_variants.experiments.config.building import for_evaluation
+from sb3_ppo_variants.experiments.config import spellings
+from sb3_ppo_variants.experiments.config.environments import for_evaluation
 from sb3_ppo_variants.experiments.config.resolve import baseline_config
 from sb3_ppo_variants.experiments.config.run_config import blamed_on
 from sb3_ppo_variants.experiments.runs.baselines import Baseline
@@ -54,7 +54,7 @@ def evaluate(
             raise ValueError("an env renders either to a window or to a video, so choose one")
         mode = {"render_mode": "human" if render else "rgb_array"} if render or video else {}
         config = config.with_settings(
-            env_kwargs=config.get("env_kwargs", {}) | values.mapping("env_kwargs", env_kwargs or {}) | mode,
+            env_kwargs=config.get("env_kwargs", {}) | spellings.mapping("env_kwargs", env_kwargs or {}) | mode,
             eval_deterministic=config["eval_deterministic"] if deterministic is None else deterministic,
         )
     if baseline:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sb3_ppo_variants.algorithms.agent import SavedModel
+from sb3_ppo_variants.algorithms.saved_model import SavedModel
 from sb3_ppo_variants.envs import normalizer
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config import building, yaml_io
+from sb3_ppo_variants.experiments.config import environments, yaml_io
 from sb3_ppo_variants.experiments.config.resolve import resolve_entry
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.experiments.runs import layout
@@ -49,7 +49,7 @@ class StoredRun:
 
     def read(self) -> SavedModel:
         if self.config:
-            building.env_spec(self.config)  # imports the run's packages, which the model may need
+            environments.env_spec(self.config)  # imports the run's packages, which the model may need
         with blamed_on(str(self.file)):
             return SavedModel.read(self.file, self._zoo_preprocessing())
 

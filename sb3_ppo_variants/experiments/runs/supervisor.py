@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.errors import RunInterrupted
-from sb3_ppo_variants.experiments.config.run_config import RunConfig
+from sb3_ppo_variants.experiments.config.run_config import RunConfig, default_interval
 from sb3_ppo_variants.experiments.runs.evaluation import means_of, play_episodes, score_of, selection_seed
 from sb3_ppo_variants.experiments.runs.recorder import Recorder
 
@@ -36,7 +36,7 @@ class Supervisor(BaseCallback):
         super().__init__()
         self._config, self._recorder, self._progress = config, recorder, progress
         self._stop_reward, self._should_stop, self._on_evaluation = stop_reward, should_stop, on_evaluation
-        self._save_freq = config.get("save_freq", -(-config["n_timesteps"] // 10))
+        self._save_freq = config.get("save_freq", default_interval(config["n_timesteps"]))
 
     def evaluate(self) -> None:
         """Score the model as it now stands, once."""

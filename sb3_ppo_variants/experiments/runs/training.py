@@ -1,37 +1,33 @@
 """The one function that builds and trains a run from a config."""
 
 import os
-import platform
 import secrets
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.utils import set_random_seed
 from tqdm import tqdm
 
-from sb3_ppo_variants import __version__
 from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.errors import ConfigError, NonFiniteError, missing_extra
-from sb3_ppo_variants.experiments.config import building
+from sb3_ppo_variants.experiments.config import building, environments
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.experiments.runs import checkpoints, layout
 from sb3_ppo_variants.experiments.runs.baselines import Baseline
-from sb3_ppo_variants.experiments.runs.evaluation import Episode, final_seed, means_of, play_episodes, score_of
+from sb3_ppo_variants.experiments.runs.evaluation import final_seed, play_episodes
 from sb3_ppo_variants.experiments.runs.fine_tuning import start_from_parent
 from sb3_ppo_variants.experiments.runs.folder import RunFolder
 from sb3_ppo_variants.experiments.runs.recorder import Recorder
+from sb3_ppo_variants.experiments.runs.summaries import final_figures, identity, summarise
 from sb3_ppo_variants.experiments.runs.supervisor import RewardReached, Supervisor
 from sb3_ppo_variants.training.randomness import RandomStreams, derived_seed, globals_preserved
 from sb3_ppo_variants.training.ranks import Ranks, join_ranks, place_in_job
@@ -87,13 +83,13 @@ def train(
     with ExitStack() as stack:
         stack.enter_context(_torch_threads(config["n_threads"]))
         stack.enter_context(globals_preserved(th.device("cpu")))
-        stop_reward = building.reward_to_stop_at(config)
-        building.check_env(config)
+        stop_reward = environments.reward_to_stop_at(config)
+        environments.check_env(config)
         if "baseline" in config.settings:
             return _score_baseline(config, folder)
         # An env may draw numbers as it is built.
         set_random_seed(derived_seed(config["seed"], ranks.rank) if ranks and is_follower else config["seed"])
-        env = building.build_env(
+        env = environments.build_env(
             config, config["n_envs"], lambda _, record: None if is_follower else recorder.add_episode(record)
         )
         stack.enter_context(closing(env))
@@ -127,7 +123,7 @@ def train(
 
         with streams.lent(model.device):
             outcome = _learn(model, config, recorder, supervisor, callbacks)
-        summary = _summarise(config, model, recorder, outcome)
+        summary = summarise(config, model, recorder, outcome)
         if folder:
             folder.write_summary(summary)
         return Run(config, _on_first_rank(ranks, lambda: summary), model)
@@ -183,20 +179,7 @@ def _learn(
         outcome = {"mean_reward": reached.pop("reward"), "std_reward": None, "metrics": reached, "score": score}
         return {"status": "diverged", **outcome, "error": str(error)[:500]}
     status = "finished" if model.num_timesteps >= config["n_timesteps"] else "stopped"
-    return {"status": status, **_final_figures(episodes, config)}
-
-
-def _final_figures(episodes: list[Episode], config: RunConfig) -> dict[str, Any]:
-    means = means_of(episodes)
-    for name in config.get("metrics", {}).keys() - means.keys():
-        warnings.warn(f"No step of the final evaluation had info[{name!r}], so that metric has no value", stacklevel=2)
-    return {
-        "mean_reward": means["reward"],
-        "std_reward": float(np.std([episode.reward for episode in episodes])),
-        "metrics": {name: value for name, value in means.items() if name != "reward"},
-        "score": score_of(means, config),
-        "n_eval_episodes": len(episodes),
-    }
+    return {"status": status, **final_figures(episodes, config)}
 
 
 def _score_baseline(config: RunConfig, folder: RunFolder | None) -> Run:
@@ -205,44 +188,11 @@ def _score_baseline(config: RunConfig, folder: RunFolder | None) -> Run:
     with folder.claimed(config) if folder else nullcontext() as summary:
         if summary is None:
             episodes = play_episodes(baseline, config, config["final_eval_episodes"], final_seed(config))
-            summary = _identity(config) | {"num_timesteps": 0, "status": "finished", **_final_figures(episodes, config)}
+            summary = identity(config) | {"num_timesteps": 0, "status": "finished", **final_figures(episodes, config)}
             summary |= {"train_mean_reward": summary["mean_reward"], "evaluations": [], "steps_per_second": 0}
             if folder:
                 folder.write_summary(summary)
     return Run(config, summary, None)
-
-
-def _identity(config: RunConfig) -> dict[str, Any]:
-    known: dict[str, Any] = {
-        key: config[key]
-        for key in ("algo", "baseline", "trained_agent", "seed", "n_timesteps")
-        if key in config.settings
-    }
-    return {"format_version": layout.FORMAT_VERSION, "env": config.env_id, **known}
-
-
-def _summarise(config: RunConfig, model: BaseAlgorithm, recorder: Recorder, outcome: dict[str, Any]) -> dict[str, Any]:
-    wall_time, eval_time = recorder.wall_time, recorder.state.eval_time
-    packages = ("stable-baselines3", "torch", "gymnasium", "numpy", "numba")
-    return {
-        **_identity(config),
-        "num_timesteps": model.num_timesteps,
-        **outcome,
-        "train_mean_reward": recorder.train_mean_reward,
-        "best": dict(zip(("timestep", "score"), recorder.best, strict=True)) if recorder.best else None,
-        "evaluations": recorder.state.evaluations,
-        "wall_time": round(wall_time, 3),
-        "eval_time": round(eval_time, 3),
-        "steps_per_second": round(model.num_timesteps / (wall_time - eval_time)),
-        "device": str(model.device),
-        "ranks": place_in_job()[1],
-        "engine": getattr(model, "active_engine", None),
-        "versions": {
-            "sb3-ppo-variants": __version__,
-            "python": platform.python_version(),
-            **{package: version(package) for package in packages},
-        },
-    }
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Retrains the best few trials and the base config on fresh seeds: a search's best score is partly luck."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -12,7 +11,7 @@ from sb3_ppo_variants.experiments.config.run_config import RunConfig
 from sb3_ppo_variants.experiments.reports import statistics
 from sb3_ppo_variants.experiments.runs import layout
 from sb3_ppo_variants.experiments.sweeps import bench
-from sb3_ppo_variants.experiments.tuning.plan import COUNTED, config_of, is_base, ranked, reached_at
+from sb3_ppo_variants.experiments.tuning.records import COUNTED, config_of, is_base, ranked, reached_at
 
 
 @dataclass(frozen=True)
@@ -43,16 +42,12 @@ def retrain(
         if (summary := layout.read_summary(outcome.run_dir)) is None:
             raise RuntimeError(f"Retraining failed in {outcome.run_dir}: {outcome.error}")
         summaries.append(summary)
-    # As in a report, a run that diverged before it had a score counts as the worst.
     sign = runs[0].sign
-    worst = (min if sign > 0 else max)(
-        (each["score"] for each in summaries if each["score"] is not None), default=math.nan
-    )
-
+    all_scores = statistics.with_worst_for_missing([summary["score"] for summary in summaries], sign)
     finalists = []
     for index, trial in enumerate(chosen):
-        own = summaries[index * len(seeds) : (index + 1) * len(seeds)]
-        scores = [worst if summary["score"] is None else summary["score"] for summary in own]
+        place = slice(index * len(seeds), (index + 1) * len(seeds))
+        own, scores = summaries[place], all_scores[place].tolist()
         search_score = trial.value if trial.user_attrs.get("outcome") == "complete" else None
         estimate, soon = statistics.mean(np.array(scores)), fmean(reached_at(summary, sign) for summary in own)
         finalists.append(

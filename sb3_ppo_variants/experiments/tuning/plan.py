@@ -5,18 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import optuna
-from optuna.trial import FrozenTrial, TrialState
 
+from sb3_ppo_variants.checks import check_format
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config.resolve import resolve_entry
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, describe_differences
 from sb3_ppo_variants.experiments.tuning import sampling
 from sb3_ppo_variants.experiments.tuning.space import SearchSpace, in_effect
 from sb3_ppo_variants.experiments.tuning.storages import Location, Storage
 
 FORMAT_VERSION = 1
-#: Trials in these states count towards the study's total. A failed one is tried again instead.
-COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
 
 # Lenient: a trial goes only if its best score so far is below three quarters of the finished trials' at that point,
 # and never in the first two fifths of its budget.
@@ -78,42 +75,12 @@ class Plan:
                     f"The study {self.study_name!r} was made by another tool: choose another --study-name"
                 )
             study.set_user_attr("ppo_variants", {"format_version": FORMAT_VERSION, "definition": definition})
-        elif stored["format_version"] > FORMAT_VERSION:
-            raise ConfigError(
-                f"The study {self.study_name!r} has format {stored['format_version']}: upgrade to read it"
-            )
-        elif differences := describe_differences(
+            return
+        check_format(f"The study {self.study_name!r}", stored["format_version"], FORMAT_VERSION)
+        if differences := describe_differences(
             *(in_effect(each, _RULE) for each in (stored["definition"], definition))
         ):
             raise ConfigError(
                 f"The study {self.study_name!r} searches something else. "
                 f"Choose another --run-dir or --study-name, or match:{differences}"
             )
-
-
-def config_of(trial: FrozenTrial, env_id: str) -> RunConfig:
-    """The trial's whole config, with its first seed."""
-    return resolve_entry(env_id, trial.user_attrs["config"], f"trial {trial.number}", {}, "")
-
-
-def sign_of(trial: FrozenTrial) -> int:
-    return -1 if trial.user_attrs["config"].get("minimize") else 1
-
-
-def is_base(trial: FrozenTrial) -> bool:
-    return trial.user_attrs.get("base", False)
-
-
-def reached_at(summary: dict[str, Any], sign: int) -> int:
-    """The first timestep at which a run evaluated as well as it did in the end."""
-    score = summary["score"]
-    reached = (step for step, value in summary["evaluations"] if score is not None and sign * value >= sign * score)
-    return next(reached, summary["num_timesteps"])
-
-
-def ranked(trials: list[FrozenTrial]) -> list[FrozenTrial]:
-    """The complete trials, best first. Of two with the same score, the one that got there sooner is better."""
-    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
-    return sorted(
-        complete, key=lambda trial: (-sign_of(trial) * trial.values[0], trial.user_attrs["reached_at"], trial.number)
-    )

@@ -8,7 +8,8 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from sb3_ppo_variants.experiments.tuning.plan import COUNTED, Plan, is_base, ranked, sign_of
+from sb3_ppo_variants.experiments.tuning.plan import Plan
+from sb3_ppo_variants.experiments.tuning.records import COUNTED, is_base, ranked, sign_of
 from sb3_ppo_variants.training.randomness import derived_seed
 
 Proposal = tuple[dict[str, Any], dict[str, Any]]  # parameters and user attributes

@@ -7,7 +7,7 @@ import optuna
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config import values
+from sb3_ppo_variants.experiments.config import spellings, values
 from sb3_ppo_variants.experiments.config.building import model_argument
 from sb3_ppo_variants.experiments.config.resolve import resolve_entry
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
@@ -67,7 +67,7 @@ def apply(drawn: dict[str, Any], base: RunConfig, source: str) -> RunConfig:
 
 def _expand_derived_keys(drawn: dict[str, Any], base: RunConfig) -> None:
     if "rollout_size" in drawn:
-        size = values.whole_number("rollout_size", drawn.pop("rollout_size"), 2)
+        size = spellings.whole_number("rollout_size", drawn.pop("rollout_size"), 2)
         drawn["n_steps"] = max(2, size // drawn.get("n_envs", base["n_envs"]))
     if (mode := drawn.pop("value_clipping", None)) == "none":
         drawn |= {"vf_clip_mode": "clamp", "clip_range_vf": None}
@@ -77,7 +77,7 @@ def _expand_derived_keys(drawn: dict[str, Any], base: RunConfig) -> None:
 
 def _decaying_like(original: Any, value: Any) -> Any:
     decays = isinstance(original, str) and original.startswith("lin_") and isinstance(value, int | float)
-    return values.schedule_text(LinearSchedule(value, 0.0, 1.0)) if decays else value
+    return spellings.schedule_text(LinearSchedule(value, 0.0, 1.0)) if decays else value
 
 
 def _fitted(config: RunConfig, resize: bool) -> RunConfig:

@@ -12,7 +12,7 @@ from typing import Any
 import optuna
 
 from sb3_ppo_variants.checks import FINITE, check_choice, check_flag, check_number
-from sb3_ppo_variants.experiments.config import values, yaml_io
+from sb3_ppo_variants.experiments.config import spellings, values, yaml_io
 from sb3_ppo_variants.experiments.config.expressions import unparse
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.training.extensions.registry import EXTENSIONS
@@ -137,13 +137,13 @@ def _checked_rule(rule: Any, known: list[str]) -> dict[str, Any]:
         check_choice("field", field, _FIELDS)
     when = {
         check_choice("condition", name, dict.fromkeys(known)): allowed if isinstance(allowed, list) else [allowed]
-        for name, allowed in values.mapping("when", rule.get("when") or {}).items()
+        for name, allowed in spellings.mapping("when", rule.get("when") or {}).items()
     }
     if "choices" in rule:
         if rule.keys() - {"choices", "when"} or not isinstance(rule["choices"], list) or not rule["choices"]:
             raise ValueError(f"give either a list of choices, or low and high, got {rule!r}")
         return {"choices": rule["choices"], "when": when}
-    low, high = (values.as_number(rule.get(bound)) for bound in ("low", "high"))
+    low, high = (spellings.as_number(rule.get(bound)) for bound in ("low", "high"))
     log = rule.get("log", False)
     log = log if log == "complement" else check_flag("log (or 'complement')", log)
     if check_number("low", low, FINITE) >= check_number("high", high, FINITE):

@@ -17,12 +17,13 @@ from tqdm import tqdm
 
 from sb3_ppo_variants.checks import POSITIVE, check_integer, check_number
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config import building
+from sb3_ppo_variants.experiments.config import building, environments
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.experiments.runs import layout
-from sb3_ppo_variants.experiments.tuning import outputs
+from sb3_ppo_variants.experiments.tuning import outputs, plots
 from sb3_ppo_variants.experiments.tuning.finalists import Finalist, retrain
-from sb3_ppo_variants.experiments.tuning.plan import COUNTED, Plan, is_base, ranked
+from sb3_ppo_variants.experiments.tuning.plan import Plan
+from sb3_ppo_variants.experiments.tuning.records import COUNTED, is_base, ranked
 from sb3_ppo_variants.experiments.tuning.space import SearchSpace, SpaceArgument
 from sb3_ppo_variants.experiments.tuning.storages import Location, Storage, fail_trial
 from sb3_ppo_variants.experiments.tuning.trials import quiet_optuna, run_next_trial
@@ -119,7 +120,7 @@ def tune(
             trials = _Search(plan, opened, n_jobs).run(folder, progress_bar)
         if not any(is_base(trial) and trial.state in COUNTED for trial in trials):
             raise ConfigError("The time budget ended before the first trial began: raise --timeout")
-        outputs.draw_plots(trials, folder)
+        plots.draw_plots(trials, folder)
     fresh_seeds = [derived_seed(seed, 1_000_000 + n) for n in range(final_seeds)]
     finalists = retrain(trials, base.env_id, n_finalists, fresh_seeds, folder / "finalists", n_jobs, progress_bar)
     outputs.write_result(finalists, folder)
@@ -131,10 +132,10 @@ def _check_plan(plan: Plan) -> None:
     for corner in plan.space.corners():
         plan.config_for(corner)
     config = plan.config_for({})
-    building.reward_to_stop_at(config)
+    environments.reward_to_stop_at(config)
     building.build_callbacks(config)
-    building.check_env(config)
-    with closing(building.build_env(config, config["n_envs"], lambda *_: None)) as env:
+    environments.check_env(config)
+    with closing(environments.build_env(config, config["n_envs"])) as env:
         building.build_model(config.with_settings(seed=None), env)
 
 

@@ -15,8 +15,9 @@ from optuna.trial import TrialState
 from sb3_ppo_variants.errors import RunInterrupted
 from sb3_ppo_variants.experiments.config.run_config import RunConfig
 from sb3_ppo_variants.experiments.runs.training import train
-from sb3_ppo_variants.experiments.tuning.plan import COUNTED, Plan, is_base, reached_at
+from sb3_ppo_variants.experiments.tuning.plan import Plan
 from sb3_ppo_variants.experiments.tuning.proposals import propose
+from sb3_ppo_variants.experiments.tuning.records import COUNTED, is_base, reached_at
 from sb3_ppo_variants.experiments.tuning.storages import Storage, fail_trial
 from sb3_ppo_variants.experiments.workers import is_orphan
 

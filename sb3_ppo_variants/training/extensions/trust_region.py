@@ -8,7 +8,6 @@ import torch as th
 
 from sb3_ppo_variants.checks import POSITIVE, Range, check_number
 from sb3_ppo_variants.engines.interface import MinibatchStats
-from sb3_ppo_variants.objectives.formulas import kl_adapted_rate
 from sb3_ppo_variants.training.extensions.base import Extension
 
 TAU = Range(0, 1, above=True)
@@ -39,7 +38,11 @@ class KLAdaptiveRate(Extension):
         self.rate = self._first_rate = model.learning_rate
 
     def actor_rate(self, rate: float, stats: MinibatchStats) -> float:
-        self.rate = kl_adapted_rate(self.rate, stats.kl, self.desired_kl, self.factor, self.min_rate, self.max_rate)
+        if stats.kl > 2 * self.desired_kl:
+            self.rate /= self.factor
+        elif stats.kl < self.desired_kl / 2:
+            self.rate *= self.factor
+        self.rate = min(max(self.rate, self.min_rate), self.max_rate)
         return self.rate
 
     def logs(self) -> dict[str, float]:

@@ -12,9 +12,10 @@ from numba import carray
 from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.fused.kernels import elementary as fn
 from sb3_ppo_variants.engines.fused.kernels.elementary import ONE, ZERO
-from sb3_ppo_variants.engines.fused.kernels.jit import address, helper, transpose_tile
+from sb3_ppo_variants.engines.fused.kernels.jit import address, formula, helper, transpose_tile
 
 _TILE, _BAND = 8, 32
+formula(at.padded)
 
 
 @helper
@@ -36,15 +37,13 @@ def _flat(matrix: np.ndarray) -> np.ndarray:
 @helper
 def _block(work: np.ndarray, layer: np.ndarray, rows: int, which: int) -> np.ndarray:
     width = int(layer[at.N_OUTPUTS])
-    padded_width = -(-width // at.ALIGNMENT) * at.ALIGNMENT
-    start = rows * (int(layer[at.WORK_OFFSET]) + which * padded_width)
+    start = rows * (int(layer[at.WORK_OFFSET]) + which * at.padded(width))
     return carray(address(work, start), (rows, width))
 
 
 @helper
 def _spare(work: np.ndarray, n_rows: int, n_columns: int) -> np.ndarray:
-    size = -(-n_rows * n_columns // at.ALIGNMENT) * at.ALIGNMENT
-    return carray(address(work, work.size - size), (n_rows, n_columns))
+    return carray(address(work, work.size - at.padded(n_rows * n_columns)), (n_rows, n_columns))
 
 
 @helper

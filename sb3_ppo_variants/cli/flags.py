@@ -1,20 +1,12 @@
-"""Flags, printing and signals that the commands share. Flags have RL Zoo's names where it has them."""
+"""Flags that the commands share, with RL Zoo's names where it has them, and the config that they describe."""
 
 import argparse
-import signal
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
+from sb3_ppo_variants.cli.console import is_first_rank, say
 from sb3_ppo_variants.errors import ConfigError
 
 COMMAND_LINE = "the command line"
-
-
-def say(message: str) -> None:
-    """Remarks go to stderr, which leaves stdout to results."""
-    print(message, file=sys.stderr, flush=True)
 
 
 def add_pairs(parser: Any, *flags: str, help: str) -> None:
@@ -105,14 +97,8 @@ def overrides_from(args: argparse.Namespace, *more_keys: str) -> dict[str, Any]:
     return overrides | {key: value for key, value in given.items() if key not in unset}
 
 
-def is_first_rank() -> bool:
-    from sb3_ppo_variants.training.ranks import place_in_job
-
-    return place_in_job()[0] == 0
-
-
 def config_from(args: argparse.Namespace, *more_keys: str) -> Any:
-    from sb3_ppo_variants.experiments.config.resolve import ConfigFile
+    from sb3_ppo_variants.experiments.config.config_file import ConfigFile
 
     overrides = overrides_from(args, *more_keys)
     if getattr(args, "trained_agent", None):
@@ -124,18 +110,3 @@ def config_from(args: argparse.Namespace, *more_keys: str) -> Any:
     for note in config.notes if is_first_rank() else ():
         say(note)
     return config
-
-
-@contextmanager
-def handling(handler: Callable[[int], None], *signals: signal.Signals) -> Iterator[None]:
-    before = {number: signal.signal(number, lambda received, _: handler(received)) for number in signals}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
-
-
-def exit_on_sigterm() -> Any:
-    """Unwind as after Ctrl-C, so that workers are stopped and locks released."""
-    return handling(lambda number: sys.exit(128 + number), signal.SIGTERM)

@@ -1,0 +1,79 @@
+"""Reads from any algorithm's zip what acting and fine-tuning need."""
+
+import json
+import os
+import warnings
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.utils import ConstantSchedule, get_device
+
+from sb3_ppo_variants.algorithms import archive
+from sb3_ppo_variants.algorithms.agent import Agent
+from sb3_ppo_variants.algorithms.devices import choose_device
+from sb3_ppo_variants.algorithms.persistence import MISSING_STATISTICS, lacks_statistics
+from sb3_ppo_variants.envs.preprocessing import Preprocessing
+
+# All that building a policy takes. The rest of a model's data may be pickled code that does not load here.
+_NEEDED = ("policy_class", "policy_kwargs", "observation_space", "action_space", "_last_original_obs")
+_ONLY_FOR_TRAINING = ("objective", "ent_coef", "critic_learning_rate", "extensions", "random_streams")
+
+
+def load_agent(path: archive.Location, device: th.device | str = "auto", best: bool = False) -> Agent:
+    """Load a saved model for acting. The file holds pickles, so load only files that you trust.
+
+    :param path: A model's zip, or a run folder
+    :param best: For a run folder: take its best model rather than its last
+    """
+    if isinstance(path, str | os.PathLike) and Path(path, "model.zip").is_file():
+        path = Path(path, "best_model.zip" if best else "model.zip")
+    elif best:
+        raise ValueError(f"best=True needs a run folder, and {path} has no model.zip")
+    return SavedModel.read(path).agent(device)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """The part of a zip that acting and fine-tuning need, whichever algorithm wrote it."""
+
+    data: dict[str, Any]
+    parameters: dict[str, Any]
+    preprocessing: Preprocessing
+    objective: dict[str, Any]  # its name and options, where those are plain data
+    extras: dict[str, Any]  # the rest of our member that holds no code
+
+    @classmethod
+    def read(cls, path: archive.Location, preprocessing: Preprocessing | None = None) -> "SavedModel":
+        """:param preprocessing: For a zip that lacks its own"""
+        content = archive.read(path)
+        state = archive.read_state(content, str(path), skip=_ONLY_FOR_TRAINING)
+        with zipfile.ZipFile(content) as members:
+            saved = json.loads(members.read("data"))
+        unused = {key: None for key, value in saved.items() if isinstance(value, dict) and key not in _NEEDED}
+        data, parameters, _ = load_from_zip_file(content, custom_objects=unused, device="cpu")
+        assert data is not None
+        own = Preprocessing.from_state(state.get("preprocessing"))
+        preprocessing = own or preprocessing or Preprocessing(data["observation_space"])
+        if lacks_statistics(data, preprocessing):
+            raise ValueError(MISSING_STATISTICS)
+        return cls(data, parameters, preprocessing, archive.read_undecoded(content).get("objective", {}), state)
+
+    def agent(self, device: th.device | str = "auto") -> Agent:
+        data = self.data
+        options = {**data["policy_kwargs"], **({"use_sde": True} if data.get("use_sde") else {})}
+        policy = data["policy_class"](data["observation_space"], data["action_space"], ConstantSchedule(0.0), **options)
+        policy.load_state_dict(self.parameters["policy"])
+        policy.to(get_device(choose_device(device, type(policy), options, "auto", data["observation_space"])))
+        if data.get("use_sde"):
+            policy.reset_noise()
+        if foreign := self.preprocessing.foreign_wrappers:
+            warnings.warn(
+                f"The model trained with {', '.join(foreign)} outside its VecNormalize, which an agent cannot rebuild. "
+                "If that changes observations or actions, use PPOVariant.load with the env wrapped as in training.",
+                stacklevel=3,
+            )
+        return Agent(policy, self.preprocessing, data.get("use_masking", True), self.extras.get("engine", "auto"))
