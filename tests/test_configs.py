@@ -139,6 +139,56 @@ def test_another_algo_keeps_what_applies(write):
     assert "only the environment's keys" in dqn.notes[0]
 
 
+SECTIONS = """
+CartPole-v1:
+  gamma: 0.9
+  n_epochs: 3
+  objective: fixed_kl
+  objective_kwargs: {kl_coef: 7}
+  by_objective:
+    clip: {n_epochs: 4}
+    fixed_kl: {gamma: 0.8}
+    adaptive_kl:
+      n_epochs: 5
+      n_timesteps: 5e3
+      objective_kwargs: {desired_kl: 3e-2}
+    reverse_kl: {n_epochs: 6}
+    spo:
+"""
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gamma", "n_epochs", "options"),
+    [
+        ({}, 0.8, 3, {"kl_coef": 7}),
+        ({"objective": "clip"}, 0.9, 4, {}),
+        ({"objective": "adaptive_kl"}, 0.9, 5, {"kl_coef": 1, "desired_kl": 0.03}),
+        ({"objective": "adaptive_kl", "n_epochs": 9, "objective_kwargs": {}}, 0.9, 9, {"desired_kl": 0.01}),
+        ({"objective": "reverse_kl"}, 0.9, 6, {"kl_coef": 3}),
+        ({"objective": "spo"}, 0.9, 3, {"epsilon": 0.2}),
+        ({"by_objective": None}, 0.9, 3, {"kl_coef": 7}),
+        ({"algo": "ppo_variant_lstm"}, 0.8, 3, {"kl_coef": 7}),
+        ({"algo": "ppo"}, 0.9, 4, {}),
+        ({"algo": "a2c"}, 0.99, None, {}),
+        ({"recipe": "soft_old_policy"}, 0.99, 10, {}),
+    ],
+)
+def test_the_objective_chooses_its_own_values(overrides, gamma, n_epochs, options, write):
+    config = load_config(conf_file=write(SECTIONS), **overrides)
+    assert (config["gamma"], config.get("n_epochs")) == (gamma, n_epochs)
+    assert options.items() <= config.get("objective_kwargs", {}).items()
+    assert config["n_timesteps"] == (5000 if overrides.get("objective") == "adaptive_kl" else 100_000)
+    assert load_config(conf_file=write(config.to_yaml())) == config
+    assert "by_objective" not in config.to_yaml()
+
+
+def test_a_run_says_that_it_took_its_objectives_values(write, cli):
+    flags = ["--conf-file", write(SECTIONS), "--objective", "adaptive_kl", "-n", 64, "-params", "n_steps:64"]
+    status, _, err = cli("train", *flags, "--run-dir", "run")
+    assert (status, load_config(conf_file="run/config.yml")["n_epochs"]) == (0, 5)
+    assert "entry 'CartPole-v1', for adaptive_kl" in err
+
+
 def test_command_line_values(cli):
     pairs = ["learning_rate:lin_1e-3", "policy:'MlpPolicy'", "normalize:true", "policy_kwargs:dict(net_arch=[8, 8])"]
     flags = ["-n", "1e4", "--seed", "3", "--env-kwargs", "g:9.5", "size:(1,2)", "map:4x4", "--dry-run"]
@@ -166,6 +216,15 @@ BAD_FILES = [
     (entry("gamma: 0,99"), ["key 'gamma'", "'0,99'"]),
     (entry("gamma:"), ["key 'gamma'", "has no value"]),
     (entry("learning_rate: cos_3e-4"), ["key 'learning_rate'", "'cos_3e-4'"]),
+    (entry("by_objectives: {clip: {}}"), ["key 'by_objectives'", "Did you mean 'by_objective'?"]),
+    (entry("by_objective: [clip]"), ["key 'by_objective'", "each objective's name"]),
+    (entry("by_objective: {adaptive: {}}"), ["key 'by_objective'", "Did you mean 'adaptive_kl'?"]),
+    (entry("by_objective: {spo: 0.2}"), ["key 'by_objective.spo'", "must be a mapping"]),
+    (entry("by_objective: {spo: {gama: 1}}"), ["key 'by_objective.spo.gama'", "Did you mean 'gamma'?"]),
+    (entry("by_objective: {spo: {gamma: 2}}"), ["key 'by_objective.spo.gamma'", "got 2"]),
+    (entry("by_objective: {spo: {objective: clip}}"), ["key 'by_objective.spo.objective'", "the entry itself"]),
+    (entry("by_objective: {spo: {objective_kwargs: {kl_coef: 1}}}"), ["spo.objective_kwargs'", "belongs to"]),
+    (entry("algo: a2c", "by_objective: {clip: {}}"), ["key 'by_objective'", "no choice of objectives"]),
     (entry("objective: adaptive"), ["key 'objective'", "Did you mean 'adaptive_kl'?"]),
     (entry("objective_kwargs: {kl_coef: 1}"), ["key 'objective_kwargs'", "belongs to"]),
     (entry("algo: sac"), ["key 'algo'", "'ppo_variant'"]),

@@ -24,7 +24,8 @@ CartPole-v1:
   normalize: true
   ent_coef: lin_0.01
   objective: adaptive_kl
-  objective_kwargs: {desired_kl: 2e-2}
+  by_objective:
+    adaptive_kl: {objective_kwargs: {desired_kl: 2e-2}}
 """
 
 

@@ -4,8 +4,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sb3_ppo_variants.experiments.config import spellings
+from sb3_ppo_variants.experiments.config import by_objective, spellings
 from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS
+from sb3_ppo_variants.experiments.config.expressions import to_yaml_value
 
 # Each with the Zoo's algorithm whose configs and search space it takes. The Zoo's evaluation passes no masks.
 _OURS = {"ppo_variant": "ppo", "ppo_variant_lstm": "ppo_lstm"}
@@ -35,6 +36,12 @@ def register_with_rl_zoo() -> None:
         if config.parts[-2:] == ("hyperparams", f"{manager.algo}.yml") and not config.exists():
             manager.config = str(config.with_stem(_OURS[manager.algo]))
         hyperparameters, as_written = read_hyperparameters(manager)
+        given, source = hyperparameters.pop(by_objective.KEY, None), str(manager.config)
+        as_written.pop(by_objective.KEY, None)
+        if sections := by_objective.checked_sections(given, ALGORITHMS[manager.algo].defaults, source):
+            objective, overrides = hyperparameters.get("objective", "clip"), manager.custom_hyperparams or {}
+            for entry in (hyperparameters, as_written):
+                entry |= {key: to_yaml_value(x) for key, x in sections.get(objective, {}).items()} | overrides
         # The Zoo knows none of these, and would pass their text on as it is.
         for key in {"ent_coef", "critic_learning_rate"} & hyperparameters.keys():
             hyperparameters[key] = spellings.as_schedule(hyperparameters[key])

@@ -8,7 +8,15 @@ import joblib
 from sb3_ppo_variants.algorithms.arguments import check_batch_sizes
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.experiments.config import environments, local_code, recipes, spellings, values, yaml_io
+from sb3_ppo_variants.experiments.config import (
+    by_objective,
+    environments,
+    local_code,
+    recipes,
+    spellings,
+    values,
+    yaml_io,
+)
 from sb3_ppo_variants.experiments.config.algorithms import ALGORITHMS, DEFAULT_ALGO, for_policy, policy_for
 from sb3_ppo_variants.experiments.config.run_config import RunConfig, blamed_on, default_interval
 from sb3_ppo_variants.objectives import make_objective
@@ -28,9 +36,17 @@ def resolve_entry(
     algo = _checked({"algo": overrides.get("algo") or own_algo}, {}, overrides_source)["algo"]
     own_algo = for_policy(own_algo, entry.get("policy"))
     algo = for_policy(algo, overrides.get("policy", entry.get("policy")))
-    defaults = ALGORITHMS[algo].defaults
+    defaults, own_defaults = ALGORITHMS[algo].defaults, ALGORITHMS[own_algo].defaults
+    sections = by_objective.checked_sections(entry.pop(by_objective.KEY, None), own_defaults, source)
+    if by_objective.KEY in overrides:
+        sections = by_objective.checked_sections(overrides.pop(by_objective.KEY), own_defaults, overrides_source)
     changes = _checked(overrides, defaults, overrides_source)
-    settings, notes = _carry_over(_checked(entry, ALGORITHMS[own_algo].defaults, source), own_algo, algo, changes)
+    settings = _checked(entry, own_defaults, source)
+    # SB3's own PPO clips, whatever the entry's objective is.
+    objective = (settings | changes).get("objective", "clip") if ALGORITHMS[algo].is_ours else "clip"
+    if ALGORITHMS[algo].family == "ppo" and sections.get(objective):
+        settings, source = by_objective.with_section(settings, sections, objective), f"{source}, for {objective}"
+    settings, notes = _carry_over(settings, own_algo, algo, changes)
     given = {key: value for key, value in (settings | changes | {"algo": algo}).items() if _is_set(key, value, algo)}
 
     if folders := local_code.find_paths(env_id, given):

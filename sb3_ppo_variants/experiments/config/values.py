@@ -163,13 +163,14 @@ _RULES: dict[str, Rule] = {
     "objective": partial(check_choice, choices=OBJECTIVES),
     "extensions": _extensions,
 }
+# These are replaced by what they stand for before any value is checked. They are listed for the sake of misspellings.
+_WRITTEN_OUT = ("recipe", "by_objective")
 
 
 def check_value(key: Any, value: Any, defaults: dict[str, Any]) -> Any:
     """The canonical form of one key's value. ``defaults`` are the algorithm's own arguments."""
-    check_choice(
-        "key", key, [*dict.fromkeys([*defaults, *_RULES])] if key not in ("objective", "extensions") else [*defaults]
-    )
+    known = defaults if key in ("objective", "extensions") else dict.fromkeys([*defaults, *_RULES, *_WRITTEN_OUT])
+    check_choice("key", key, known)
     if value is None:
         if key in NULL_IS_A_VALUE and "objective" in defaults:
             return None
