@@ -26,6 +26,7 @@ from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, Maska
 from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
+from sb3_ppo_variants.algorithms.policy_building import build_policy
 from sb3_ppo_variants.engines.eager.sequences import state_shape, zero_states
 from sb3_ppo_variants.policies import maskable_recurrent
 from sb3_ppo_variants.policies.buffers import MaskableRecurrentDictRolloutBuffer, MaskableRecurrentRolloutBuffer
@@ -46,9 +47,7 @@ class _ContribForm(PPOVariant):
     def _build_policy_and_buffer(self) -> None:
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
-        options = {**self.policy_kwargs, **({"use_sde": True} if self.use_sde else {})}
-        policy: Any = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **options)
-        self.policy = policy.to(self.device)
+        self.policy = build_policy(vars(self), self.lr_schedule).to(self.device)
         buffer_class = (
             self.rollout_buffer_class or self._buffer_classes[isinstance(self.observation_space, spaces.Dict)]
         )

@@ -16,6 +16,7 @@ from sb3_ppo_variants.algorithms import archive
 from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.algorithms.devices import choose_device
 from sb3_ppo_variants.algorithms.persistence import MISSING_STATISTICS, lacks_statistics
+from sb3_ppo_variants.algorithms.policy_building import build_policy
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
 
 # All that building a policy takes. The rest of a model's data may be pickled code that does not load here.
@@ -64,10 +65,10 @@ class SavedModel:
 
     def agent(self, device: th.device | str = "auto") -> Agent:
         data = self.data
-        options = {**data["policy_kwargs"], **({"use_sde": True} if data.get("use_sde") else {})}
-        policy = data["policy_class"](data["observation_space"], data["action_space"], ConstantSchedule(0.0), **options)
+        policy = build_policy(data, ConstantSchedule(0.0))
         policy.load_state_dict(self.parameters["policy"])
-        policy.to(get_device(choose_device(device, type(policy), options, "auto", data["observation_space"])))
+        device = choose_device(device, type(policy), data["policy_kwargs"], "auto", data["observation_space"])
+        policy.to(get_device(device))
         if data.get("use_sde"):
             policy.reset_noise()
         if foreign := self.preprocessing.foreign_wrappers:
