@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch as th
 
@@ -5,6 +7,7 @@ from sb3_ppo_variants.cli.main import main
 from tests.helpers import ROOT
 
 th.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start: beside other workers, threads only wait
 
 
 @pytest.fixture(params=["fused", "torch"])

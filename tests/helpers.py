@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
 import time
@@ -169,6 +170,15 @@ def start_command(*args, **kwargs):
     return subprocess.Popen([sys.executable, "-m", "sb3_ppo_variants", *map(str, args)], env=env, **pipes, **kwargs)
 
 
+def torchrun(*args, **env):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])} | env
+    return subprocess.Popen(
+        [*launcher, *map(str, args)], env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
 def wait_for(condition, process=None):
     deadline = time.monotonic() + 120
     while not condition():
@@ -180,3 +190,14 @@ def wait_for(condition, process=None):
 def zoo_configs():
     """Found without importing the Zoo, which patches Gymnasium for the whole process."""
     return Path(find_spec("rl_zoo3").origin).parent / "hyperparams"
+
+
+def blocks(page, *languages):
+    """The fenced blocks of a page of the manual."""
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [text for language, text in found if language in languages or not languages]
+
+
+def files(page):
+    """A block that is a file has its name on its first line."""
+    return {re.match(r"# (\S+)\n", text)[1]: text for text in blocks(page, "py", "yaml")}

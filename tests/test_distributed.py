@@ -2,11 +2,8 @@
 
 import csv
 import json
-import os
 import pickle
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import psutil
@@ -15,21 +12,12 @@ import torch as th
 from stable_baselines3.common.logger import Logger
 
 from sb3_ppo_variants import ConfigError, bench, load_config, train
-from tests.helpers import ROOT, noise_env, small_model, toy_config, wait_for
+from tests.helpers import noise_env, small_model, torchrun, toy_config, wait_for
 from tests.rank_script import ONE_STEP
 
 
-def torchrun(*args, **env):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m"]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])} | env
-    return subprocess.Popen(
-        [*launcher, *map(str, args)], env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
 def what_ranks_saw(folder, device):
-    job = torchrun("tests.rank_script", folder, device)
+    job = torchrun("-m", "tests.rank_script", folder, device)
     _, errors = job.communicate(timeout=300)
     assert job.returncode == 0, errors
     first, second = (pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in (0, 1))
@@ -102,7 +90,7 @@ def test_a_silent_rank_ends_the_job_and_the_same_command_resumes_it(tmp_path):
         "n_epochs:5",
         "critic_epochs:5",
     ]
-    job = torchrun(*command, PPO_VARIANTS_RANK_TIMEOUT="8")
+    job = torchrun("-m", *command, PPO_VARIANTS_RANK_TIMEOUT="8")
     try:
         wait_for((run / "model.zip").exists, job)
         (second,) = (child for child in psutil.Process(job.pid).children() if child.environ().get("RANK") == "1")
@@ -117,7 +105,7 @@ def test_a_silent_rank_ends_the_job_and_the_same_command_resumes_it(tmp_path):
     assert "Another rank has died, or has not answered for 8 seconds" in errors
     assert not (run / "summary.json").exists()
 
-    job = torchrun(*command)
+    job = torchrun("-m", *command)
     output, errors = job.communicate(timeout=120)
     assert job.returncode == 0, errors
     assert errors.count("resuming from step") == output.count("Finished after 40,000 steps") == 1

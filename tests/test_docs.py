@@ -1,31 +1,114 @@
-"""Every Python example in the manual runs, and the README's first one runs from a built wheel."""
+"""Every example in the manual runs, and the README's first one runs from a built wheel."""
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.helpers import ROOT, run_python
+from sb3_ppo_variants.experiments.config import yaml_io
+from sb3_ppo_variants.objectives import OBJECTIVES
+from tests.helpers import ROOT, blocks, files, run_python, torchrun
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
+# Appended to the manual's commands, whose real budgets take up to hours.
+BRIEFLY = ["--no-progress", "--hyperparams", "n_steps:64", "eval_episodes:1", "final_eval_episodes:1"]
+SHORTENED = {
+    "train": ["-n", "1024", *BRIEFLY],
+    "tune": ["-n", "1024", "--n-trials", "2", "--n-finalists", "1", "--final-seeds", "1", "--n-jobs", "1", *BRIEFLY],
+    "bench": ["-n", "1", "--seeds", "1", "--n-jobs", "1", *BRIEFLY],
+    "eval": ["--episodes", "1"],
+}
+# The wheel's test stands for the first, and the second is what runs these tests.
+COVERED_OTHERWISE = (["pip", "install", "."], ["make", "test"])
+
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return blocks(page, "python")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def commands(script):
+    lines = re.split(r"\n|&&", script.replace("\\\n", " "))
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def pages_with(*languages):
+    return pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, *languages)], ids=lambda page: page.name)
+
+
+@pages_with()
+def test_each_block_is_of_a_kind_that_runs(page):
+    assert blocks(page) == blocks(page, "python", "sh", "py", "yaml", "console", "text")
+    assert not blocks(page, "console") or page.name == "tutorial.md"  # which test_own_env runs as it stands
+    assert [name for name in files(page) if name not in "".join(blocks(page, "sh", "console"))] in ([], ["shop.py"])
+
+
+@pages_with("python")
 def test_examples_run(page, tmp_path):
     run_python("\n".join(examples(page)), cwd=tmp_path)
 
 
+@pages_with("sh")
+@pytest.mark.filterwarnings("ignore:batch_size=.*does not divide")
+def test_commands_run(page, cli, tmp_path):
+    for name, text in files(page).items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "tuning").symlink_to(ROOT / "tuning")
+
+    def run(program, *arguments):
+        if program == "ppo-variants":
+            status, _, errors = cli(*arguments, *SHORTENED.get(arguments[0], ()))
+        elif program == "make":
+            recipe = re.search(rf"^{arguments[0]}:.*\n((?:\t.*\n)+)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
+            return [run(*words) for words in commands(recipe.replace("$(BIN)/", ""))]
+        elif program == "torchrun":
+            job = torchrun(*arguments, *(SHORTENED["train"] if "train" in arguments else ()))
+            errors, status = job.communicate(timeout=300)[1], job.returncode
+        else:
+            assert program == "python"
+            result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+            status, errors = result.returncode, result.stderr
+        assert status == 0, (arguments, errors[-2000:])
+
+    for words in commands("".join(blocks(page, "sh"))):
+        if words not in COVERED_OTHERWISE:
+            run(*words)
+
+
+def test_suites_named_in_the_text_resolve(cli):
+    named = [text for page in PAGES for text in re.findall(r"`ppo-variants (bench [^`]+)`", page.read_text("utf-8"))]
+    assert named
+    assert [text for text in named if cli(*shlex.split(text), "--dry-run")[0]] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "names"),
+    [
+        ("train", OBJECTIVES),
+        ("train", yaml_io.read_mapping(yaml_io.SHIPPED / "recipes.yml")),
+        ("bench", [file.stem for file in yaml_io.SHIPPED.glob("suites/*.yml")]),
+    ],
+)
+def test_help_names_each_choice(command, names, cli, capsys):
+    """It lists them by hand, since importing them would take a second."""
+    with pytest.raises(SystemExit):
+        cli(command, "--help")
+    assert set(names) <= set(re.findall(r"\w+", capsys.readouterr().out))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else [""]
+        if not target.exists() or anchor not in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]:
+            broken.append((file, anchor))
+    assert broken == []
 
 
 def test_the_first_example_runs_from_a_wheel(tmp_path):

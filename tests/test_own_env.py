@@ -17,7 +17,7 @@ from stable_baselines3 import PPO
 
 from sb3_ppo_variants import ConfigError, PPOVariant, evaluate, fine_tuning_config, load_config, report, train, tune
 from sb3_ppo_variants.experiments.tuning.records import ranked
-from tests.helpers import IMAGE, ROOT, VECTOR, NoiseEnv, run_python, state_of, toy_config, weights_of
+from tests.helpers import IMAGE, ROOT, VECTOR, NoiseEnv, blocks, files, run_python, state_of, toy_config, weights_of
 
 
 def register(name, entry_point, **kwargs):
@@ -27,10 +27,10 @@ def register(name, entry_point, **kwargs):
 
 
 def test_the_tutorial_runs_through_the_installed_command(tmp_path):
-    page = (ROOT / "docs" / "tutorial.md").read_text()
-    for content, name in re.findall(r"^```(?:py|yaml)\n(# (\S+)\n.*?)^```", page, re.DOTALL | re.MULTILINE):
+    page = ROOT / "docs" / "tutorial.md"
+    for name, content in files(page).items():
         (tmp_path / name).write_text(content)
-    script = "".join(re.findall(r"^```console\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    script = "".join(blocks(page, "console"))
     # Workers and commands started elsewhere must find the env too.
     script += f"cd / && ppo-variants bench {tmp_path}/away.yml --n-jobs 2 --run-dir {tmp_path}/away"
     (tmp_path / "away.yml").write_text(
