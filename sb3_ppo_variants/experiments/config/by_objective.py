@@ -22,12 +22,12 @@ def checked_sections(given: Any, defaults: dict[str, Any], source: str) -> Secti
     :param defaults: The arguments of the entry's algorithm
     """
     with blamed_on(source, KEY):
-        given = parse(given) if isinstance(given, str) else given
-        if given is not None and not isinstance(given, dict):
+        given = parse(given) if isinstance(given, str) else {} if given is None else given
+        if not isinstance(given, dict):
             raise ValueError(f"expected each objective's name, with its keys indented under it, got {given!r}")
         if given and "objective" not in defaults:
             raise ValueError("this entry's algo has no choice of objectives")
-        names = [check_choice("objective", name, OBJECTIVES) for name in given or ()]
+        names = [check_choice("objective", name, OBJECTIVES) for name in given]
     return {name: _checked_section(name, given[name], defaults, source) for name in names}
 
 
