@@ -11,6 +11,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
@@ -201,3 +202,10 @@ def blocks(page, *languages):
 def files(page):
     """A block that is a file has its name on its first line."""
     return {re.match(r"# (\S+)\n", text)[1]: text for text in blocks(page, "py", "yaml")}
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

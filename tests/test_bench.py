@@ -3,6 +3,8 @@
 import json
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -11,7 +13,7 @@ from distributed import LocalCluster
 
 from sb3_ppo_variants import bench, load_suite, report, train
 from sb3_ppo_variants.experiments.reports.score_table import read_rows
-from tests.helpers import start_command, wait_for
+from tests.helpers import is_alive, start_command, wait_for
 
 SUITE = """
 envs: [Toy-v0]
@@ -73,7 +75,7 @@ def test_a_killed_sweep_leaves_no_worker_and_resumes(number, cli):
     process.send_signal(number)
     assert process.wait() != 0
     assert len(workers) == 2
-    wait_for(lambda: not any(worker.is_running() and worker.status() != "zombie" for worker in workers))
+    wait_for(lambda: not any(map(is_alive, workers)))
     assert len(summaries()) < 4
     assert cli("bench", "suite.yml", "--n-jobs", 1)[1].startswith("4 finished")
 
@@ -183,3 +185,13 @@ def test_a_table_that_cannot_be_kept_whole_is_refused_and_left_alone(text, messa
     Path("t.csv").write_text(text)
     status, _, err = cli("bench", suite(), "--results", "t.csv")
     assert (status, message in err, Path("t.csv").read_text(), Path("runs").exists()) == (2, True, text, False)
+
+
+def test_an_idle_worker_ends_with_its_command():
+    code = "import os; from sb3_ppo_variants.experiments.workers import in_workers\n"
+    code += "print(*set(in_workers(os.getpid, [()] * 4, 2)), flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as command:
+        workers = [psutil.Process(int(pid)) for pid in command.stdout.readline().split()]
+        command.kill()
+    assert workers
+    wait_for(lambda: not any(map(is_alive, workers)))

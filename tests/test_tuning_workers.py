@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from sb3_ppo_variants import tune
-from tests.helpers import start_command, toy_config, wait_for
+from tests.helpers import is_alive, start_command, toy_config, wait_for
 
 PASSWORD = "s3cret-Pa55"
 
@@ -82,7 +82,7 @@ def test_the_same_command_finishes_a_stopped_study(how, cli):
     else:
         os.killpg(process.pid, signal.SIGKILL if how == "kill all" else signal.SIGINT)
     assert process.wait() != 0
-    wait_for(lambda: not any(worker.is_running() and worker.status() != "zombie" for worker in workers))
+    wait_for(lambda: not any(map(is_alive, workers)))
     before = Path("study/study.log").read_bytes()
     assert cli(*command(6, 1, delay=0.002))[0] == 0
     table = check_finished(6)

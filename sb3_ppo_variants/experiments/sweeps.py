@@ -1,7 +1,6 @@
 """Trains many runs in worker processes. A run that fails, or takes its worker down, does not stop the others."""
 
 import os
-import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -22,11 +21,8 @@ from sb3_ppo_variants.experiments.runs import layout
 from sb3_ppo_variants.experiments.runs.baselines import Baseline
 from sb3_ppo_variants.experiments.runs.folder import RunFolder
 from sb3_ppo_variants.experiments.runs.training import train
-from sb3_ppo_variants.experiments.workers import is_orphan, worker_count
+from sb3_ppo_variants.experiments.workers import in_workers, is_orphan, worker_count
 from sb3_ppo_variants.files import write_atomically
-
-# Runs use the process's random generators, so a worker with several threads must still take them one at a time.
-_ONE_RUN_A_PROCESS = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -129,9 +125,9 @@ def _train_all(runs: dict[Path, RunConfig], n_jobs: int, local: bool) -> Iterato
     parent = os.getpid() if local else None
     pending = dict(runs)
     while pending:
-        jobs = [joblib.delayed(_train_one)(config, path, parent) for path, config in pending.items()]
+        calls = [(config, path, parent) for path, config in pending.items()]
         try:
-            for outcome in joblib.Parallel(n_jobs, batch_size=1, return_as="generator_unordered")(jobs):
+            for outcome in in_workers(_train_one, calls, n_jobs):
                 del pending[outcome.run_dir]
                 yield outcome
         except TerminatedWorkerError as error:
@@ -146,8 +142,7 @@ def _train_all(runs: dict[Path, RunConfig], n_jobs: int, local: bool) -> Iterato
 
 def _train_one(config: RunConfig, path: Path, parent: int | None) -> Outcome:
     try:
-        with _ONE_RUN_A_PROCESS:
-            summary = train(config, path, should_stop=lambda: is_orphan(parent)).summary
+        summary = train(config, path, should_stop=lambda: is_orphan(parent)).summary
     except RunInterrupted:
         os._exit(1)  # the command was killed: the checkpoint is saved, and nobody is left to report to
     except Exception as error:

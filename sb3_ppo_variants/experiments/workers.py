@@ -1,11 +1,18 @@
 """What sweeps and studies both need of their worker processes."""
 
 import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import joblib
 
 from sb3_ppo_variants.checks import check_integer
 from sb3_ppo_variants.training.ranks import place_in_job
+
+# Runs use the process's random generators, so a worker with several threads must still take them one at a time.
+_BUSY = threading.RLock()
 
 
 def worker_count(n_jobs: int | None) -> int:
@@ -17,3 +24,33 @@ def worker_count(n_jobs: int | None) -> int:
 def is_orphan(command_pid: int | None) -> bool:
     """Whether this is a local worker whose command has been killed. ``command_pid`` is None on a cluster."""
     return command_pid is not None and command_pid not in (os.getpid(), os.getppid())
+
+
+def in_workers(
+    function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], n_jobs: int, **options: Any
+) -> Iterator[Any]:
+    """The results as they come. Local workers do not outlive this process.
+
+    :param calls: The arguments of each
+    :param options: For ``joblib.Parallel``
+    """
+    options |= {"initializer": _end_with_command, "initargs": (os.getpid(),)}
+    workers = joblib.Parallel(n_jobs, batch_size=1, return_as="generator_unordered", **options)
+    return workers(joblib.delayed(_alone)(function, *arguments) for arguments in calls)
+
+
+def _alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    with _BUSY:
+        return function(*arguments)
+
+
+def _end_with_command(command_pid: int) -> None:
+    """A run notices by itself that its command was killed, and saves first. An idle worker would wait for minutes."""
+
+    def watch() -> None:
+        while not is_orphan(command_pid):
+            time.sleep(0.5)
+        with _BUSY:
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

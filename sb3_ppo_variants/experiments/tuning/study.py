@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import joblib
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 from optuna.trial import FrozenTrial, TrialState
 from tqdm import tqdm
@@ -27,7 +26,7 @@ from sb3_ppo_variants.experiments.tuning.records import COUNTED, is_base, ranked
 from sb3_ppo_variants.experiments.tuning.space import SearchSpace, SpaceArgument
 from sb3_ppo_variants.experiments.tuning.storages import Location, Storage, fail_trial
 from sb3_ppo_variants.experiments.tuning.trials import quiet_optuna, run_next_trial
-from sb3_ppo_variants.experiments.workers import worker_count
+from sb3_ppo_variants.experiments.workers import in_workers, worker_count
 from sb3_ppo_variants.training.randomness import derived_seed
 
 _MOST_WORKER_DEATHS = 3
@@ -175,13 +174,12 @@ class _Search:
     def _run_workers(self, progress: Any) -> None:
         more = True
 
-        def jobs() -> Iterator[Any]:
+        def calls() -> Iterator[tuple[Plan]]:
             while more:
-                yield joblib.delayed(run_next_trial)(self._plan)
+                yield (self._plan,)
 
         self._show(progress)
-        workers = joblib.Parallel(self._n_jobs, batch_size=1, pre_dispatch="n_jobs", return_as="generator_unordered")
-        for ran in workers(jobs()):
+        for ran in in_workers(run_next_trial, calls(), self._n_jobs, pre_dispatch="n_jobs"):
             more &= ran
             self._show(progress)
 
