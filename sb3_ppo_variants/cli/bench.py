@@ -12,7 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "suite",
         metavar="SUITE",
-        help="a YAML file, or a shipped suite: classic, recipes, table1, table1_random, same_learning or ant",
+        help="a YAML file, or a shipped suite: classic, configs, configs_zoo, recipes, table1, table1_random, "
+        "same_learning or ant",
     )
     parser.add_argument("--run-dir", metavar="DIR", type=Path, help="default: runs/ and the suite's name")
     parser.add_argument("--seeds", type=int, metavar="N", help="run seeds 0 to N-1, in place of the suite's")
