@@ -44,7 +44,9 @@ def share_of_bare_speed(folder: Path, **overrides: Any) -> float:
 
 def large_sweep(folder: Path) -> Path:
     """One real run of a million steps, with a log row for each 256, copied as 5 tasks x 10 settings x 5 seeds."""
-    config = train(load_config("MountainCar-v0", objective="adaptive_kl", seed=0), folder / "one").config
+    config = train(
+        load_config("MountainCar-v0", objective="adaptive_kl", by_objective=None, seed=0), folder / "one"
+    ).config
     for number in range(250):
         copy = Path(shutil.copytree(folder / "one", folder / "many" / str(number)))
         text = config.with_settings(name=f"setting {number // 5 % 10}", seed=number % 5).to_yaml()
