@@ -2,8 +2,8 @@
 
     python benchmarks/tuner.py
 
-Both start from the Zoo's values, with the same step budget a trial, two jobs and five evaluations a trial. Each uses
-its own search space, pruner and choice of winner. Both winners are then trained by our `bench` on ten fresh seeds.
+Both start from the Zoo's values without gSDE, with the same step budget a trial, two jobs and five evaluations a trial.
+Each uses its own search space, pruner and choice of winner. `bench` then trains both winners on ten fresh seeds.
 """
 
 import json
@@ -47,7 +47,7 @@ def zoo_search(env_id: str, folder: Path) -> tuple[dict[str, Any], Any]:
     from rl_zoo3.hyperparams_opt import convert_onpolicy_params
 
     entry = yaml_io.read_mapping(SHIPPED / "ppo.yml")[env_id] | {"policy": "MlpPolicy", "callback": "tuner.CountSteps"}
-    entry.pop("by_objective", None)
+    entry = {key: value for key, value in entry.items() if key not in ("by_objective", "use_sde")}
     (folder / "zoo.yml").write_text(yaml_io.to_text({env_id: entry}))
     flags = f"--algo ppo --env {env_id} -n {TASKS[env_id]} --conf-file zoo.yml -optimize --n-jobs 2 --num-threads 1"
     flags += f" --n-evaluations 5 --seed 0 --study-name zoo --storage {folder / 'zoo.log'} --no-optim-plots"
@@ -61,13 +61,17 @@ def zoo_search(env_id: str, folder: Path) -> tuple[dict[str, Any], Any]:
     figures = {"trials": sum(trial.state.is_finished() for trial in study.trials), "seconds": SECONDS}
     figures["steps"] = sum(map(int, (folder / "steps.txt").read_text().split()))
     return figures, load_config(
-        env_id, n_timesteps=TASKS[env_id], by_objective=None, **convert_onpolicy_params(study.best_params)
+        env_id,
+        n_timesteps=TASKS[env_id],
+        by_objective=None,
+        use_sde=False,
+        **convert_onpolicy_params(study.best_params),
     )
 
 
 def our_search(env_id: str, folder: Path) -> tuple[dict[str, Any], Any]:
     flags = f"--env {env_id} -n {TASKS[env_id]} --n-jobs 2 --n-trials 10000 --timeout {SECONDS - RETRAINING_SECONDS}"
-    flags += " --hyperparams by_objective:None"
+    flags += " --hyperparams by_objective:None use_sde:False"
     started = time.perf_counter()
     command = [sys.executable, "-m", "sb3_ppo_variants", "tune", *flags.split(), "--run-dir", folder / "ours"]
     subprocess.run(command, capture_output=True, check=True)

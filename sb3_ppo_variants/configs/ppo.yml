@@ -39,9 +39,39 @@ Pendulum-v1:
   use_sde: true
   sde_sample_freq: 4
   by_objective:
-    clip: &pendulum {n_timesteps: 98_304, learning_rate: lin_1e-3}
-    fixed_kl: *pendulum
-    adaptive_kl: *pendulum
+    clip:
+      n_timesteps: 99_328
+      n_steps: 256
+      n_epochs: 15
+      gamma: 0.967
+      gae_lambda: 0.9
+      learning_rate: lin_9.3e-4
+      clip_range: 0.13
+      ent_coef: 1.8e-4
+      max_grad_norm: 1.4
+      policy_kwargs: {net_arch: [128, 128], log_std_init: 0.12}
+    fixed_kl:
+      n_timesteps: 98_304
+      n_epochs: 8
+      gamma: 0.957
+      gae_lambda: 0.85
+      learning_rate: lin_8.1e-4
+      ent_coef: 0.018
+      max_grad_norm: 3.7
+      policy_kwargs: {net_arch: [128, 128], log_std_init: -0.33}
+      objective_kwargs: {kl_coef: 5.1}
+    adaptive_kl:
+      n_timesteps: 98_304
+      n_steps: 512
+      batch_size: 128
+      n_epochs: 17
+      gamma: 0.968
+      gae_lambda: 0.72
+      learning_rate: lin_5.1e-4
+      ent_coef: 4.6e-4
+      max_grad_norm: 0.32
+      policy_kwargs: {net_arch: [128, 128], log_std_init: -0.2, activation_fn: nn.ReLU}
+      objective_kwargs: {desired_kl: 0.0028}
 
 Acrobot-v1:
   policy: MlpPolicy
@@ -212,43 +242,52 @@ Swimmer-v5:
   gae_lambda: 0.98
   learning_rate: 6.0e-4
 
+# The next three are not the Zoo's, but from our own studies.
 HalfCheetah-v5:
+  <<: &locomotion
+    <<: *mujoco
+    n_timesteps: 999_424
+    n_envs: 4
+    n_steps: 512
+    batch_size: 128
+    learning_rate: lin_3e-4
+    recompute_advantage: gae
+    policy_kwargs: {net_arch: [128, 128], log_std_init: -1}
+  objective: adaptive_kl
+  by_objective:
+    adaptive_kl:
+      n_steps: 1024
+      batch_size: 256
+      gamma: 0.995
+      gae_lambda: 0.936
+      learning_rate: lin_7.3e-4
+      policy_kwargs: {log_std_init: -0.68}
+      objective_kwargs: {desired_kl: 0.03}
+
+Hopper-v5:
+  <<: *locomotion
+  n_epochs: 5
+  gamma: 0.995
+  gae_lambda: 0.97
+  learning_rate: lin_3.6e-4
+  clip_range: 0.23
+  policy_kwargs: {net_arch: [128, 128], activation_fn: nn.ReLU, log_std_init: -0.02}
+
+Walker2d-v5:
+  <<: *locomotion
+  batch_size: 256
+  n_epochs: 6
+  gamma: 0.991
+  gae_lambda: 0.948
+  learning_rate: lin_6.2e-4
+  clip_range: 0.21
+  policy_kwargs: {net_arch: [128, 128], activation_fn: nn.ReLU, log_std_init: -0.96}
+
+Humanoid-v5:
   <<: &wide_mujoco
     <<: *mujoco
     n_steps: 512
     policy_kwargs: "dict(log_std_init=-2, ortho_init=False, activation_fn=nn.ReLU, net_arch=[256, 256])"
-  n_epochs: 20
-  gamma: 0.98
-  gae_lambda: 0.92
-  learning_rate: 2.0633e-5
-  clip_range: 0.1
-  ent_coef: 4.01762e-4
-  vf_coef: 0.58096
-  max_grad_norm: 0.8
-
-Hopper-v5:
-  <<: *wide_mujoco
-  batch_size: 32
-  n_epochs: 5
-  gamma: 0.999
-  gae_lambda: 0.99
-  learning_rate: 9.80828e-5
-  ent_coef: 2.29519e-3
-  vf_coef: 0.835671
-  max_grad_norm: 0.7
-
-Walker2d-v5:
-  <<: *wide_mujoco
-  batch_size: 32
-  n_epochs: 20
-  learning_rate: 5.05041e-5
-  clip_range: 0.1
-  ent_coef: 5.85045e-4
-  vf_coef: 0.871923
-  max_grad_norm: 1
-
-Humanoid-v5:
-  <<: *wide_mujoco
   n_timesteps: 10_000_000
   batch_size: 256
   n_epochs: 5

@@ -7,6 +7,8 @@ hyperparams:
 settings:
   clip:
     objective: clip
-    envs: [CartPole-v1, Pendulum-v1, Acrobot-v1, MountainCar-v0, LunarLander-v3, HalfCheetah-v5, Hopper-v5, Walker2d-v5]
+    envs: [CartPole-v1, Pendulum-v1, Acrobot-v1, MountainCar-v0, LunarLander-v3, Hopper-v5, Walker2d-v5]
   fixed_kl: {objective: fixed_kl}
-  adaptive_kl: {objective: adaptive_kl}
+  adaptive_kl:
+    objective: adaptive_kl
+    envs: [CartPole-v1, Pendulum-v1, Acrobot-v1, MountainCar-v0, LunarLander-v3, HalfCheetah-v5]
