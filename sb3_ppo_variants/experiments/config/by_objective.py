@@ -46,9 +46,7 @@ def _checked_section(objective: str, section: Any, defaults: dict[str, Any], sou
 
 
 def with_section(entry: Mapping[str, Any], sections: Sections, objective: str) -> dict[str, Any]:
-    """The entry as it stands for this objective."""
-    if not sections.get(objective):
-        return dict(entry)
+    """The entry as it stands for an objective that has a section."""
     if objective == (entry.get("objective") or "clip"):
         return {**entry, **sections[objective]}
     others = {key: value for key, value in entry.items() if key != "objective_kwargs"}
