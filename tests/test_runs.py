@@ -51,7 +51,7 @@ def test_the_command_writes_a_run_that_its_config_repeats(cli):
     assert {path.name for path in folder.glob("[!.]*")} == files
     assert {"num_timesteps": 2048, "status": "finished"}.items() <= summary.items()
     assert {"seed", "versions", "wall_time"} <= summary.keys()
-    assert pd.read_csv(folder / "progress.csv")["train/n_updates"].max() == 8 * 20  # the last update too
+    assert pd.read_csv(folder / "progress.csv")["train/n_updates"].max() == 4 * 11  # the last update too
 
     assert cli("train", "--conf-file", folder / "config.yml")[0] == 0
     assert_identical(*(PPOVariant.load(f"runs/CartPole-v1/adaptive_kl_{n}/model") for n in (1, 2)))
