@@ -34,7 +34,7 @@ def our_model(workload: Workload, **overrides: Any) -> Any:
 
     settings = workload.settings | workload.ours | overrides
     config = load_config(workload.env_id, yaml_io.SHIPPED / "defaults.yml", seed=0, device="cpu", **settings)
-    return building.build_model(config, environments.build_env(config, config["n_envs"], lambda *_: None))
+    return building.build_model(config, environments.build_env(config, config["n_envs"]))
 
 
 def sb3_model(workload: Workload, algorithm: str = "stable_baselines3.PPO") -> Any:

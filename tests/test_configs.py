@@ -52,7 +52,7 @@ def test_every_zoo_entry_means_what_it_means_to_the_zoo(name, write):
 def test_every_shipped_entry_builds_and_acts(entry, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)  # MuJoCo writes a log
     config = load_config("ALE/Pong-v5" if entry == "atari" else entry)
-    assert f"entry {entry!r}" in config.source
+    assert config.source.removesuffix(f", for {config['objective']}").endswith(f"entry {entry!r}")
     env = build_env(config, config["n_envs"], print)
     model = build_model(config, env)
     observations, *_ = env.step(model.predict(env.reset())[0])

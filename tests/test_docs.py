@@ -57,7 +57,6 @@ def test_examples_run(page, tmp_path):
 def test_commands_run(page, cli, tmp_path):
     for name, text in files(page).items():
         (tmp_path / name).write_text(text)
-    (tmp_path / "tuning").symlink_to(ROOT / "tuning")
 
     def run(program, *arguments):
         if program == "ppo-variants":

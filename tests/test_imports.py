@@ -10,7 +10,7 @@ from itertools import takewhile
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, blocks
 
 PACKAGE = ROOT / "sb3_ppo_variants"
 
@@ -36,7 +36,7 @@ def imports_within(folder):
 
 
 def documented_layers():
-    tree = re.search(r"^```text\n(.*?)^```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.S | re.M)[1]
+    (tree,) = blocks(ROOT / "docs/architecture.md", "text")
     return [re.findall(r"\w+(?=/|\.py)", line.strip().partition("  ")[0]) for line in tree.splitlines()[1:]]
 
 

@@ -24,8 +24,9 @@ CartPole-v1:
   normalize: true
   ent_coef: lin_0.01
   objective: adaptive_kl
+  objective_kwargs: {desired_kl: 2e-2}
   by_objective:
-    adaptive_kl: {objective_kwargs: {desired_kl: 2e-2}}
+    adaptive_kl: {critic_epochs: 3}
 """
 
 
@@ -46,10 +47,14 @@ def test_train_enjoy_continue_and_tune(tmp_path):
         if words not in out
     ] == []
 
-    def objective(run):
+    def saved(run):
         with zipfile.ZipFile(tmp_path / f"logs/ppo_variant/CartPole-v1_{run}/CartPole-v1.zip") as members:
-            return json.loads(members.read("ppo_variant.json"))["objective"]
+            return json.loads(members.read("ppo_variant.json"))
 
+    def objective(run):
+        return saved(run)["objective"]
+
+    assert saved(2)["critic_epochs"] == 3
     assert (tmp_path / "logs/ppo_variant_lstm/Acrobot-v1_1/Acrobot-v1.zip").exists()
     assert objective(1)["name"] == "clip"
     assert objective(2)["options"]["desired_kl"] == 0.02
