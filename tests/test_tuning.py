@@ -200,11 +200,33 @@ def test_a_bug_stops_the_study_and_resuming_runs_that_trial_again(tmp_path):
     assert (len(ranked(trials)), trials[2].params) == (3, trials[1].params)
 
 
+def test_a_study_goes_on_from_any_line_of_its_journal(tmp_path):
+    """Each line ends a state that a kill can leave, and that another worker can see meanwhile."""
+    options = {"search_space": RATES, "n_trials": 2, "n_evaluations": 1, **QUICK, "final_seeds": 1}
+    tune(base(), tmp_path, **options)
+    journal = tmp_path / "study.log"
+    lines = journal.read_text().splitlines(keepends=True)
+    for kept in range(len(lines)):
+        journal.write_text("".join(lines[:kept]))
+        shutil.rmtree(tmp_path / "finalists")
+        trials = tune(base(), tmp_path, **options).trials
+        complete = [trial.params for trial in trials if trial.state == TrialState.COMPLETE]
+        assert sorted(map(len, complete)) == [0, 1], kept
+        assert all(trial.params in complete for trial in trials), kept
+
+
 def test_time_limits(tmp_path):
     slow = {"env_kwargs.delay": 0.01, **RATES}
     result = tune(base(), tmp_path / "a", search_space=slow, n_trials=2, trial_timeout=1.5, **QUICK)
     assert (result.trials[1].user_attrs["outcome"], result.trials[1].user_attrs["steps"] < 320) == ("out of time", True)
     assert 1 <= len(tune(base(), tmp_path / "b", search_space=RATES, n_trials=10**6, timeout=1, **QUICK).trials) < 10**6
+
+
+def test_the_default_time_limit_follows_the_base_trials_pace(tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3_ppo_variants.experiments.tuning.trials.LEAST_SECONDS", 0.0)
+    train(base())  # warm, so that the base trial's time is its own
+    stalled = tune(base(), tmp_path, search_space={"env_kwargs.delay": 0.5, **RATES}, n_trials=2, **QUICK).trials[1]
+    assert stalled.user_attrs["outcome"] == "out of time"
 
 
 def test_a_small_space_is_exhausted_without_repeats(tmp_path):

@@ -11,7 +11,7 @@ from sb3_ppo_variants.experiments.config.run_config import RunConfig
 from sb3_ppo_variants.experiments.reports import statistics
 from sb3_ppo_variants.experiments.runs import layout
 from sb3_ppo_variants.experiments.sweeps import bench
-from sb3_ppo_variants.experiments.tuning.records import COUNTED, config_of, is_base, ranked, reached_at
+from sb3_ppo_variants.experiments.tuning.records import config_of, is_base, reached_at
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,9 @@ class Finalist:
 
 
 def retrain(
-    trials: list[FrozenTrial], env_id: str, count: int, seeds: list[int], folder: Path, n_jobs: int, progress_bar: bool
+    chosen: list[FrozenTrial], env_id: str, seeds: list[int], folder: Path, n_jobs: int, progress_bar: bool
 ) -> list[Finalist]:
     """Best first. A tie goes to the one that got there sooner, and then to the base config."""
-    base = [trial for trial in trials if is_base(trial) and trial.state in COUNTED][:1]
-    chosen = [*base, *[trial for trial in ranked(trials) if not is_base(trial)][:count]]
     configs = {trial.number: config_of(trial, env_id) for trial in chosen}
     runs = [config.with_settings(name=f"trial_{n}", seed=seed) for n, config in configs.items() for seed in seeds]
     summaries = []

@@ -9,7 +9,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_ppo_variants.experiments.tuning.plan import Plan
-from sb3_ppo_variants.experiments.tuning.records import COUNTED, is_base, ranked, sign_of
+from sb3_ppo_variants.experiments.tuning.records import COUNTED, base_trial, ranked, sign_of
 from sb3_ppo_variants.training.randomness import derived_seed
 
 Proposal = tuple[dict[str, Any], dict[str, Any]]  # parameters and user attributes
@@ -21,14 +21,15 @@ _MOST_DRAWS = 300
 
 
 def propose(trials: list[FrozenTrial], plan: Plan) -> Proposal | None:
-    if not any(is_base(trial) and trial.state in COUNTED for trial in trials):
+    if base_trial(trials) is None:
         return {}, {"base": True}
     retried = {trial.user_attrs.get("retry_of") for trial in trials}
     for trial in trials:
         attempt = trial.user_attrs.get("attempt", 1)
-        failed = trial.state == TrialState.FAIL and "config" in trial.user_attrs and not is_base(trial)
-        if failed and trial.number not in retried and attempt < MAX_ATTEMPTS:
-            return trial.params, {"retry_of": trial.number, "attempt": attempt + 1}
+        # As enqueued: a trial that died as it began has drawn only some of them.
+        params = trial.system_attrs.get("fixed_params")
+        if trial.state == TrialState.FAIL and params and trial.number not in retried and attempt < MAX_ATTEMPTS:
+            return params, {"retry_of": trial.number, "attempt": attempt + 1}
     return _new_parameters(trials, plan)
 
 

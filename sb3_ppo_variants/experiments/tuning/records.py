@@ -1,4 +1,7 @@
-"""Reads what a study has recorded of its trials, and ranks them."""
+"""Reads what a study has recorded of its trials, and ranks them.
+
+A trial's attributes are written one at a time, so only a complete or pruned trial is sure to have them all.
+"""
 
 from typing import Any
 
@@ -22,6 +25,12 @@ def sign_of(trial: FrozenTrial) -> int:
 
 def is_base(trial: FrozenTrial) -> bool:
     return trial.user_attrs.get("base", False)
+
+
+def base_trial(trials: list[FrozenTrial]) -> FrozenTrial | None:
+    """The base config's trial, if one has begun to train and has not failed."""
+    begun = (trial for trial in trials if trial.state in COUNTED and "config" in trial.user_attrs)
+    return next(filter(is_base, begun), None)
 
 
 def reached_at(summary: dict[str, Any], sign: int) -> int:

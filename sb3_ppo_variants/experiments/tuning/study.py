@@ -22,7 +22,7 @@ from sb3_ppo_variants.experiments.runs import layout
 from sb3_ppo_variants.experiments.tuning import outputs, plots
 from sb3_ppo_variants.experiments.tuning.finalists import Finalist, retrain
 from sb3_ppo_variants.experiments.tuning.plan import Plan
-from sb3_ppo_variants.experiments.tuning.records import COUNTED, is_base, ranked
+from sb3_ppo_variants.experiments.tuning.records import base_trial, is_base, ranked
 from sb3_ppo_variants.experiments.tuning.space import SearchSpace, SpaceArgument
 from sb3_ppo_variants.experiments.tuning.storages import Location, Storage, fail_trial
 from sb3_ppo_variants.experiments.tuning.trials import quiet_optuna, run_next_trial
@@ -117,11 +117,12 @@ def tune(
     with quiet_optuna():
         with plan.location.opened() as opened:
             trials = _Search(plan, opened, n_jobs).run(folder, progress_bar)
-        if not any(is_base(trial) and trial.state in COUNTED for trial in trials):
+        if (first := base_trial(trials)) is None:
             raise ConfigError("The time budget ended before the first trial began: raise --timeout")
         plots.draw_plots(trials, folder)
     fresh_seeds = [derived_seed(seed, 1_000_000 + n) for n in range(final_seeds)]
-    finalists = retrain(trials, base.env_id, n_finalists, fresh_seeds, folder / "finalists", n_jobs, progress_bar)
+    chosen = [first, *[trial for trial in ranked(trials) if not is_base(trial)][:n_finalists]]
+    finalists = retrain(chosen, base.env_id, fresh_seeds, folder / "finalists", n_jobs, progress_bar)
     outputs.write_result(finalists, folder)
     return TuningResult(finalists[0].config, outputs.verdict(finalists), finalists, trials)
 

@@ -17,7 +17,7 @@ from sb3_ppo_variants.experiments.config.run_config import RunConfig
 from sb3_ppo_variants.experiments.runs.training import train
 from sb3_ppo_variants.experiments.tuning.plan import Plan
 from sb3_ppo_variants.experiments.tuning.proposals import propose
-from sb3_ppo_variants.experiments.tuning.records import COUNTED, is_base, reached_at
+from sb3_ppo_variants.experiments.tuning.records import COUNTED, base_trial, reached_at
 from sb3_ppo_variants.experiments.tuning.storages import Storage, fail_trial
 from sb3_ppo_variants.experiments.workers import is_orphan
 
@@ -147,9 +147,9 @@ class _Attempt:
     def _find_time_limit(self) -> float:
         if self._plan.trial_timeout is not None:
             return self._plan.trial_timeout
-        for trial in self._trial.study.get_trials(deepcopy=False):
-            if is_base(trial) and trial.user_attrs.get("steps"):
-                # By its pace, since it may have diverged early.
-                whole = self._plan.base["n_timesteps"] * len(self._plan.trial_seeds) / trial.user_attrs["steps"]
-                return max(LEAST_SECONDS, TIME_FACTOR * whole * trial.user_attrs["seconds"])
-        return math.inf
+        base = base_trial(self._trial.study.get_trials(deepcopy=False))
+        if base is None or not base.state.is_finished() or not base.user_attrs["steps"]:
+            return math.inf
+        # By its pace, since it may have diverged early.
+        whole = self._plan.base["n_timesteps"] * len(self._plan.trial_seeds) / base.user_attrs["steps"]
+        return max(LEAST_SECONDS, TIME_FACTOR * whole * base.user_attrs["seconds"])
