@@ -1,4 +1,4 @@
-"""Our tuner beside RL Zoo's, for the same wall time on two cores, and memory over a long study. About half an hour.
+"""Our tuner beside RL Zoo's, for the same wall time on two cores, and memory over a long study. About an hour.
 
     python benchmarks/tuner.py
 
@@ -30,6 +30,7 @@ from sb3_ppo_variants.experiments.reports import statistics
 
 TASKS = {"Pendulum-v1": 50_000, "LunarLander-v3": 100_000}
 SECONDS = 300
+SEEDS = (0, 1, 2)  # a study each: one slow draw can take all of the Zoo's time
 RETRAINING_SECONDS = 55  # of ours, set aside for the finalists
 
 
@@ -43,14 +44,14 @@ class CountSteps(BaseCallback):
         return True
 
 
-def zoo_search(env_id: str, folder: Path) -> tuple[dict[str, Any], Any]:
+def zoo_search(env_id: str, seed: int, folder: Path) -> tuple[dict[str, Any], Any]:
     from rl_zoo3.hyperparams_opt import convert_onpolicy_params
 
     entry = yaml_io.read_mapping(SHIPPED / "ppo.yml")[env_id] | {"policy": "MlpPolicy", "callback": "tuner.CountSteps"}
     entry = {key: value for key, value in entry.items() if key not in ("by_objective", "use_sde")}
     (folder / "zoo.yml").write_text(yaml_io.to_text({env_id: entry}))
     flags = f"--algo ppo --env {env_id} -n {TASKS[env_id]} --conf-file zoo.yml -optimize --n-jobs 2 --num-threads 1"
-    flags += f" --n-evaluations 5 --seed 0 --study-name zoo --storage {folder / 'zoo.log'} --no-optim-plots"
+    flags += f" --n-evaluations 5 --seed {seed} --study-name zoo --storage {folder / 'zoo.log'} --no-optim-plots"
     code = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from rl_zoo3.train import train; train()"
     with suppress(subprocess.TimeoutExpired):  # it has no time budget of its own
         subprocess.run(
@@ -60,18 +61,14 @@ def zoo_search(env_id: str, folder: Path) -> tuple[dict[str, Any], Any]:
     study = optuna.load_study(study_name="zoo", storage=optuna.storages.JournalStorage(journal))
     figures = {"trials": sum(trial.state.is_finished() for trial in study.trials), "seconds": SECONDS}
     figures["steps"] = sum(map(int, (folder / "steps.txt").read_text().split()))
-    return figures, load_config(
-        env_id,
-        n_timesteps=TASKS[env_id],
-        by_objective=None,
-        use_sde=False,
-        **convert_onpolicy_params(study.best_params),
-    )
+    completed = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
+    best = convert_onpolicy_params(study.best_params) if completed else {}
+    return figures, load_config(env_id, n_timesteps=TASKS[env_id], by_objective=None, use_sde=False, **best)
 
 
-def our_search(env_id: str, folder: Path) -> tuple[dict[str, Any], Any]:
+def our_search(env_id: str, seed: int, folder: Path) -> tuple[dict[str, Any], Any]:
     flags = f"--env {env_id} -n {TASKS[env_id]} --n-jobs 2 --n-trials 10000 --timeout {SECONDS - RETRAINING_SECONDS}"
-    flags += " --hyperparams by_objective:None use_sde:False"
+    flags += f" --seed {seed} --hyperparams by_objective:None use_sde:False"
     started = time.perf_counter()
     command = [sys.executable, "-m", "sb3_ppo_variants", "tune", *flags.split(), "--run-dir", folder / "ours"]
     subprocess.run(command, capture_output=True, check=True)
@@ -80,12 +77,12 @@ def our_search(env_id: str, folder: Path) -> tuple[dict[str, Any], Any]:
     return figures, load_config(conf_file=folder / "ours" / "best.yml")
 
 
-def compare(scratch: Path) -> Iterator[dict[str, Any]]:
+def compare(scratch: Path, seed: int) -> Iterator[dict[str, Any]]:
     for env_id in TASKS:
-        (folder := scratch / env_id).mkdir()
+        (folder := scratch / f"{env_id}_{seed}").mkdir()
         for name, search in {"rl_zoo3": zoo_search, "ours": our_search}.items():
-            figures, winner = search(env_id, folder)
-            runs = [winner.with_settings(name=name, seed=seed, eval_freq=0) for seed in range(5000, 6000, 100)]
+            figures, winner = search(env_id, seed, folder)
+            runs = [winner.with_settings(name=name, seed=fresh, eval_freq=0) for fresh in range(5000, 6000, 100)]
             summaries = [
                 json.loads((each.run_dir / "summary.json").read_text()) for each in bench(runs, folder / "fresh")
             ]
@@ -93,6 +90,7 @@ def compare(scratch: Path) -> Iterator[dict[str, Any]]:
             yield {
                 "env": env_id,
                 "tuner": name,
+                "seed": seed,
                 **figures,
                 "million_steps_an_hour": round(figures["steps"] / figures["seconds"] * 3600 / 1e6, 1),
                 **{key: round(float(value), 1) for key, value in {"score": mean, "low": low, "high": high}.items()},
@@ -118,4 +116,4 @@ def footprint(scratch: Path) -> Iterator[dict[str, Any]]:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory:
         record(footprint(Path(directory)), "tuner_footprint")
-        record(compare(Path(directory)), "tuner")
+        record((row for seed in SEEDS for row in compare(Path(directory), seed)), "tuner")
