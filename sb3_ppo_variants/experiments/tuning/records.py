@@ -5,7 +5,7 @@ A trial's attributes are written one at a time, so only a complete or pruned tri
 
 from typing import Any
 
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial, Trial, TrialState
 
 from sb3_ppo_variants.experiments.config.resolve import resolve_entry
 from sb3_ppo_variants.experiments.config.run_config import RunConfig
@@ -23,7 +23,7 @@ def sign_of(trial: FrozenTrial) -> int:
     return -1 if trial.user_attrs["config"].get("minimize") else 1
 
 
-def is_base(trial: FrozenTrial) -> bool:
+def is_base(trial: FrozenTrial | Trial) -> bool:
     return trial.user_attrs.get("base", False)
 
 

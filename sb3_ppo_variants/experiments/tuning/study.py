@@ -121,8 +121,8 @@ def tune(
             raise ConfigError("The time budget ended before the first trial began: raise --timeout")
         plots.draw_plots(trials, folder)
     fresh_seeds = [derived_seed(seed, 1_000_000 + n) for n in range(final_seeds)]
-    chosen = [first, *[trial for trial in ranked(trials) if not is_base(trial)][:n_finalists]]
-    finalists = retrain(chosen, base.env_id, fresh_seeds, folder / "finalists", n_jobs, progress_bar)
+    challengers = [trial for trial in ranked(trials) if not is_base(trial)][:n_finalists]
+    finalists = retrain([first, *challengers], base.env_id, fresh_seeds, folder / "finalists", n_jobs, progress_bar)
     outputs.write_result(finalists, folder)
     return TuningResult(finalists[0].config, outputs.verdict(finalists), finalists, trials)
 

@@ -17,7 +17,7 @@ from sb3_ppo_variants.experiments.config.run_config import RunConfig
 from sb3_ppo_variants.experiments.runs.training import train
 from sb3_ppo_variants.experiments.tuning.plan import Plan
 from sb3_ppo_variants.experiments.tuning.proposals import propose
-from sb3_ppo_variants.experiments.tuning.records import COUNTED, base_trial, reached_at
+from sb3_ppo_variants.experiments.tuning.records import COUNTED, base_trial, is_base, reached_at
 from sb3_ppo_variants.experiments.tuning.storages import Storage, fail_trial
 from sb3_ppo_variants.experiments.workers import is_orphan
 
@@ -69,7 +69,7 @@ def _claim(plan: Plan, storage: Storage, alive: ExitStack) -> tuple[optuna.Trial
         study.enqueue_trial(*proposal)
     trial = study.ask()
     alive.enter_context(storage.vouching_for(study, trial.number))
-    drawn = {} if trial.user_attrs.get("base") else plan.space.draw(trial, plan.base)
+    drawn = {} if is_base(trial) else plan.space.draw(trial, plan.base)
     config = plan.config_for(drawn).with_settings(seed=plan.trial_seeds[0])
     trial.set_user_attr("command", plan.command_id)
     trial.set_user_attr("config", config.as_entry())
@@ -133,7 +133,7 @@ class _Attempt:
 
     def _report(self, step: int, value: float, may_prune: bool = True) -> None:
         self._trial.report(value, step)
-        if may_prune and not self._trial.user_attrs.get("base") and self._trial.should_prune():
+        if may_prune and not is_base(self._trial) and self._trial.should_prune():
             raise optuna.TrialPruned
 
     def _mean_score(self) -> float:
