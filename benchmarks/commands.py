@@ -18,7 +18,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from tables import record
 
 from sb3_ppo_variants import LeanDummyVecEnv, load_config, train
-from sb3_ppo_variants.experiments.config.building import build_model
+from sb3_ppo_variants.config.building import build_model
 
 SUITE = "envs: [CartPole-v1]\nseeds: 8\nsettings: {clip: {}, adaptive_kl: {objective: adaptive_kl}}\n"
 

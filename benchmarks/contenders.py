@@ -17,7 +17,7 @@ from typing import Any
 import gymnasium as gym
 from workloads import WORKLOADS, Workload
 
-from sb3_ppo_variants.experiments.config import environments
+from sb3_ppo_variants.config import environments
 
 DEFAULTS = {"n_envs": 1, "n_steps": 2048, "batch_size": 64, "n_epochs": 10}
 Train = Callable[[int], Any]
@@ -30,7 +30,7 @@ def read_locals(locals_: dict[str, Any], globals_: dict[str, Any]) -> bool:
 def our_model(workload: Workload, **overrides: Any) -> Any:
     """On the env that a run builds."""
     from sb3_ppo_variants import load_config
-    from sb3_ppo_variants.experiments.config import building, yaml_io
+    from sb3_ppo_variants.config import building, yaml_io
 
     settings = workload.settings | workload.ours | overrides
     config = load_config(workload.env_id, yaml_io.SHIPPED / "defaults.yml", seed=0, device="cpu", **settings)

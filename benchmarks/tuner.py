@@ -24,9 +24,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from tables import record
 
 from sb3_ppo_variants import bench, load_config, tune
-from sb3_ppo_variants.experiments.config import yaml_io
-from sb3_ppo_variants.experiments.config.yaml_io import SHIPPED
-from sb3_ppo_variants.experiments.reports import statistics
+from sb3_ppo_variants.config import yaml_io
+from sb3_ppo_variants.config.yaml_io import SHIPPED
+from sb3_ppo_variants.reports import statistics
 
 TASKS = {"Pendulum-v1": 50_000, "LunarLander-v3": 100_000}
 SECONDS = 300

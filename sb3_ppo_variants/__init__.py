@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.algorithms.masking import evaluate_policy as evaluate_policy
     from sb3_ppo_variants.algorithms.ppo_variant import PPOVariant as PPOVariant
     from sb3_ppo_variants.algorithms.saved_model import load_agent as load_agent
+    from sb3_ppo_variants.config.building import from_recipe as from_recipe
+    from sb3_ppo_variants.config.config_file import load_config as load_config
+    from sb3_ppo_variants.config.rl_zoo import register_with_rl_zoo as register_with_rl_zoo
+    from sb3_ppo_variants.config.suites import load_suite as load_suite
     from sb3_ppo_variants.envs.envpool_vector import EnvPoolVecEnv as EnvPoolVecEnv
     from sb3_ppo_variants.envs.gymnasium_vector import GymnasiumVecEnv as GymnasiumVecEnv
     from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv as LeanDummyVecEnv
@@ -20,20 +24,16 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.errors import NonFiniteError as NonFiniteError
     from sb3_ppo_variants.errors import RankError as RankError
     from sb3_ppo_variants.errors import RunInterrupted as RunInterrupted
-    from sb3_ppo_variants.experiments.config.config_file import load_config as load_config
-    from sb3_ppo_variants.experiments.config.suites import load_suite as load_suite
-    from sb3_ppo_variants.experiments.export import export as export
-    from sb3_ppo_variants.experiments.from_recipe import from_recipe as from_recipe
-    from sb3_ppo_variants.experiments.reports.report import report as report
-    from sb3_ppo_variants.experiments.runs.fine_tuning import fine_tuning_config as fine_tuning_config
-    from sb3_ppo_variants.experiments.runs.scoring import evaluate as evaluate
-    from sb3_ppo_variants.experiments.runs.training import train as train
-    from sb3_ppo_variants.experiments.sweeps import bench as bench
-    from sb3_ppo_variants.experiments.tuning.pruning import PruningCallback as PruningCallback
-    from sb3_ppo_variants.experiments.tuning.sampling import sample_hyperparameters as sample_hyperparameters
-    from sb3_ppo_variants.experiments.tuning.study import tune as tune
-    from sb3_ppo_variants.experiments.zoo import register_with_rl_zoo as register_with_rl_zoo
     from sb3_ppo_variants.objectives.base import Objective as Objective
+    from sb3_ppo_variants.reports.report import report as report
+    from sb3_ppo_variants.runs.export import export as export
+    from sb3_ppo_variants.runs.fine_tuning import fine_tuning_config as fine_tuning_config
+    from sb3_ppo_variants.runs.scoring import evaluate as evaluate
+    from sb3_ppo_variants.runs.sweeps import bench as bench
+    from sb3_ppo_variants.runs.training import train as train
+    from sb3_ppo_variants.studies.pruning import PruningCallback as PruningCallback
+    from sb3_ppo_variants.studies.sampling import sample_hyperparameters as sample_hyperparameters
+    from sb3_ppo_variants.studies.study import tune as tune
     from sb3_ppo_variants.training.extensions.auxiliary import AuxiliaryLoss as AuxiliaryLoss
 
 __version__ = "0.1.0"
@@ -47,28 +47,28 @@ _HOMES = {
     "load_agent": "algorithms.saved_model",
     "ConfigError": "errors",
     "RunInterrupted": "errors",
-    "load_config": "experiments.config.config_file",
-    "load_suite": "experiments.config.suites",
-    "train": "experiments.runs.training",
-    "evaluate": "experiments.runs.scoring",
-    "bench": "experiments.sweeps",
-    "report": "experiments.reports.report",
-    "tune": "experiments.tuning.study",
-    "sample_hyperparameters": "experiments.tuning.sampling",
-    "PruningCallback": "experiments.tuning.pruning",
+    "load_config": "config.config_file",
+    "load_suite": "config.suites",
+    "train": "runs.training",
+    "evaluate": "runs.scoring",
+    "bench": "runs.sweeps",
+    "report": "reports.report",
+    "tune": "studies.study",
+    "sample_hyperparameters": "studies.sampling",
+    "PruningCallback": "studies.pruning",
     "MaskablePPOVariant": "algorithms.contrib_forms",
     "RecurrentPPOVariant": "algorithms.contrib_forms",
     "MaskableRecurrentPPOVariant": "algorithms.contrib_forms",
     "evaluate_policy": "algorithms.masking",
     "MaskedEvalCallback": "algorithms.masking",
-    "export": "experiments.export",
-    "fine_tuning_config": "experiments.runs.fine_tuning",
-    "register_with_rl_zoo": "experiments.zoo",
+    "export": "runs.export",
+    "fine_tuning_config": "runs.fine_tuning",
+    "register_with_rl_zoo": "config.rl_zoo",
     "AuxiliaryLoss": "training.extensions.auxiliary",
     "RankError": "errors",
     "LeanDummyVecEnv": "envs.lean_dummy",
     "LeanVecNormalize": "envs.lean_normalize",
-    "from_recipe": "experiments.from_recipe",
+    "from_recipe": "config.building",
     "GymnasiumVecEnv": "envs.gymnasium_vector",
     "EnvPoolVecEnv": "envs.envpool_vector",
 }

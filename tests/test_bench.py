@@ -12,7 +12,7 @@ import pytest
 from distributed import LocalCluster
 
 from sb3_ppo_variants import bench, load_suite, report, train
-from sb3_ppo_variants.experiments.reports.score_table import read_rows
+from sb3_ppo_variants.runs.score_table import read_rows
 from tests.helpers import is_alive, start_command, wait_for
 
 SUITE = """
@@ -188,7 +188,7 @@ def test_a_table_that_cannot_be_kept_whole_is_refused_and_left_alone(text, messa
 
 
 def test_an_idle_worker_ends_with_its_command():
-    code = "import os; from sb3_ppo_variants.experiments.workers import in_workers\n"
+    code = "import os; from sb3_ppo_variants.runs.workers import in_workers\n"
     code += "print(*set(in_workers(os.getpid, [()] * 4, 2)), flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as command:
         workers = [psutil.Process(int(pid)) for pid in command.stdout.readline().split()]

@@ -11,11 +11,11 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from sb3_ppo_variants import ConfigError, load_config, train
-from sb3_ppo_variants.experiments.config.building import build_model
-from sb3_ppo_variants.experiments.config.config_file import ConfigFile
-from sb3_ppo_variants.experiments.config.environments import build_env
-from sb3_ppo_variants.experiments.config.expressions import with_code_loaded
-from sb3_ppo_variants.experiments.config.yaml_io import SHIPPED
+from sb3_ppo_variants.config.building import build_model
+from sb3_ppo_variants.config.config_file import ConfigFile
+from sb3_ppo_variants.config.environments import build_env
+from sb3_ppo_variants.config.expressions import with_code_loaded
+from sb3_ppo_variants.config.yaml_io import SHIPPED
 from tests.helpers import logs_of, run_python, toy_config, zoo_configs
 
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from sb3_ppo_variants.experiments.config import yaml_io
+from sb3_ppo_variants.config import yaml_io
 from sb3_ppo_variants.objectives import OBJECTIVES
 from tests.helpers import ROOT, blocks, files, run_python, torchrun
 

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 
 from sb3_ppo_variants import ConfigError, PPOVariant, evaluate, fine_tuning_config, load_config, report, train, tune
-from sb3_ppo_variants.experiments.tuning.records import ranked
+from sb3_ppo_variants.studies.records import ranked
 from tests.helpers import IMAGE, ROOT, VECTOR, NoiseEnv, blocks, files, run_python, state_of, toy_config, weights_of
 
 

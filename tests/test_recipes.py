@@ -4,8 +4,8 @@ import optuna
 import pytest
 
 from sb3_ppo_variants import ConfigError, from_recipe, load_config, load_suite, sample_hyperparameters, train
-from sb3_ppo_variants.experiments.tuning import sampling
-from sb3_ppo_variants.experiments.tuning.space import SearchSpace
+from sb3_ppo_variants.studies import sampling
+from sb3_ppo_variants.studies.space import SearchSpace
 from tests.helpers import LATER_OBJECTIVES, assert_identical, toy_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*clipped")

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from scipy import stats
 
 from sb3_ppo_variants import RunInterrupted, report, train
-from sb3_ppo_variants.experiments.reports import statistics
+from sb3_ppo_variants.reports import statistics
 from tests.helpers import toy_config
 
 NASTY = "=1+1|<b>$\\x$</b>\n[a](b) _c_"

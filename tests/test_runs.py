@@ -16,8 +16,8 @@ import pytest
 import torch as th
 
 from sb3_ppo_variants import ConfigError, PPOVariant, RunInterrupted, evaluate, load_agent, load_config, train
-from sb3_ppo_variants.experiments.runs import evaluation
-from sb3_ppo_variants.experiments.runs.folder import new_run_dir
+from sb3_ppo_variants.runs import evaluation
+from sb3_ppo_variants.runs.folder import new_run_dir
 from tests.helpers import ROOT, assert_identical, start_command, toy_config, wait_for, weights_of
 
 

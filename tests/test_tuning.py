@@ -26,11 +26,11 @@ from sb3_ppo_variants import (
     train,
     tune,
 )
-from sb3_ppo_variants.experiments.config.building import build_model
-from sb3_ppo_variants.experiments.config.environments import build_env
-from sb3_ppo_variants.experiments.tuning.records import ranked
-from sb3_ppo_variants.experiments.tuning.sampling import apply
-from sb3_ppo_variants.experiments.tuning.space import SearchSpace
+from sb3_ppo_variants.config.building import build_model
+from sb3_ppo_variants.config.environments import build_env
+from sb3_ppo_variants.studies.records import ranked
+from sb3_ppo_variants.studies.sampling import apply
+from sb3_ppo_variants.studies.space import SearchSpace
 from tests.helpers import ROOT, toy_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*clipped")
@@ -223,7 +223,7 @@ def test_time_limits(tmp_path):
 
 
 def test_the_default_time_limit_follows_the_base_trials_pace(tmp_path, monkeypatch):
-    monkeypatch.setattr("sb3_ppo_variants.experiments.tuning.trials.LEAST_SECONDS", 0.0)
+    monkeypatch.setattr("sb3_ppo_variants.studies.trials.LEAST_SECONDS", 0.0)
     train(base())  # warm, so that the base trial's time is its own
     stalled = tune(base(), tmp_path, search_space={"env_kwargs.delay": 0.5, **RATES}, n_trials=2, **QUICK).trials[1]
     assert stalled.user_attrs["outcome"] == "out of time"

@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ppo_variants.experiments.runs.evaluation import final_seed
+from sb3_ppo_variants.runs.evaluation import final_seed
 
 
 class Toy(gym.Env):

@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ppo_variants.experiments.config.suites import load_suite
-    from sb3_ppo_variants.experiments.sweeps import bench, run_dir_of
+    from sb3_ppo_variants.config.suites import load_suite
+    from sb3_ppo_variants.runs.sweeps import bench, run_dir_of
 
     configs = load_suite(args.suite, args.seeds, args.baseline, **overrides_from(args))
     root = args.run_dir or Path("runs", Path(args.suite).stem)

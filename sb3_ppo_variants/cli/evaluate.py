@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ppo_variants.experiments.reports.episodes import paired_differences, write_episodes
-    from sb3_ppo_variants.experiments.reports.text import with_interval
-    from sb3_ppo_variants.experiments.runs.scoring import evaluate
+    from sb3_ppo_variants.reports.episodes import paired_differences, write_episodes
+    from sb3_ppo_variants.reports.text import with_interval
+    from sb3_ppo_variants.runs.scoring import evaluate
 
     shared = {"seed": args.seed, "best": args.load_best, "env_kwargs": parse_pairs(args.env_kwargs)}
     played = {rule: evaluate(args.run_dir, args.episodes, baseline=rule, **shared) for rule in args.baseline}
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _describe(title: str, episodes: list[Any]) -> None:
-    from sb3_ppo_variants.experiments.runs.evaluation import means_of
+    from sb3_ppo_variants.runs.evaluation import means_of
 
     _, rewards, lengths, _ = zip(*episodes, strict=True)
     print(

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ppo_variants.experiments.export import export
+    from sb3_ppo_variants.runs.export import export
 
     result = export(args.run_dir, args.output, best=args.load_best)
     print(f"Wrote {result.path}")

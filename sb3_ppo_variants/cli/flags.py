@@ -14,7 +14,7 @@ def add_pairs(parser: Any, *flags: str, help: str) -> None:
 
 
 def parse_pairs(pairs: list[str]) -> dict[str, Any]:
-    from sb3_ppo_variants.experiments.config.expressions import parse_argument
+    from sb3_ppo_variants.config.expressions import parse_argument
 
     parsed = {}
     for pair in pairs:
@@ -98,11 +98,11 @@ def overrides_from(args: argparse.Namespace, *more_keys: str) -> dict[str, Any]:
 
 
 def config_from(args: argparse.Namespace, *more_keys: str) -> Any:
-    from sb3_ppo_variants.experiments.config.config_file import ConfigFile
+    from sb3_ppo_variants.config.config_file import ConfigFile
 
     overrides = overrides_from(args, *more_keys)
     if getattr(args, "trained_agent", None):
-        from sb3_ppo_variants.experiments.runs.fine_tuning import fine_tuning_config
+        from sb3_ppo_variants.runs.fine_tuning import fine_tuning_config
 
         config = fine_tuning_config(args.trained_agent, args.env, args.conf_file, **overrides)
     else:

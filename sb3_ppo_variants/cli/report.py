@@ -15,11 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ppo_variants.experiments.reports.report import report
-    from sb3_ppo_variants.experiments.reports.text import with_interval
+    from sb3_ppo_variants.reports.report import report
+    from sb3_ppo_variants.reports.text import with_interval
 
     if args.baseline:
-        from sb3_ppo_variants.experiments.sweeps import add_baselines
+        from sb3_ppo_variants.runs.sweeps import add_baselines
 
         add_baselines(args.directory, args.baseline)
     result = report(args.directory, args.output, args.score, args.minimize, args.results)

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         print(config.to_yaml() if is_first_rank() else "", end="")
         return 0
 
-    from sb3_ppo_variants.experiments.runs.folder import new_run_dir
+    from sb3_ppo_variants.runs.folder import new_run_dir
 
     if not is_first_rank():
         return _follow(config)
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _follow(config: Any) -> int:
     """Rank 0 decides when to stop, and reports. This rank ends well, since torchrun would kill rank 0 otherwise."""
-    from sb3_ppo_variants.experiments.runs.training import train
+    from sb3_ppo_variants.runs.training import train
 
     with handling(lambda _: None, signal.SIGINT, signal.SIGTERM), suppress(RunInterrupted):
         train(config)
@@ -66,8 +66,8 @@ def _follow(config: Any) -> int:
 
 
 def _train(config: Any, run_dir: Path, args: argparse.Namespace) -> int:
-    from sb3_ppo_variants.experiments.runs.layout import folder_name
-    from sb3_ppo_variants.experiments.runs.training import train
+    from sb3_ppo_variants.runs.layout import folder_name
+    from sb3_ppo_variants.runs.training import train
 
     events = None if args.tensorboard_log is None else run_dir / "tensorboard"
     if args.tensorboard_log:

@@ -35,12 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ppo_variants.experiments.config.expressions import Code
-    from sb3_ppo_variants.experiments.config.run_config import blamed_on
-    from sb3_ppo_variants.experiments.reports.text import with_interval
-    from sb3_ppo_variants.experiments.runs.layout import folder_name
-    from sb3_ppo_variants.experiments.tuning.records import outcome_of
-    from sb3_ppo_variants.experiments.tuning.study import tune
+    from sb3_ppo_variants.config.expressions import Code
+    from sb3_ppo_variants.config.run_config import blamed_on
+    from sb3_ppo_variants.reports.text import with_interval
+    from sb3_ppo_variants.runs.layout import folder_name
+    from sb3_ppo_variants.studies.records import outcome_of
+    from sb3_ppo_variants.studies.study import tune
 
     config = config_from(args, "seed", "eval_episodes")
     options = {key: value for key in _PASSED_ON if (value := getattr(args, key)) is not None}

@@ -1,0 +1,178 @@
+"""From an entry and its overrides to a ``RunConfig``."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import joblib
+
+from sb3_ppo_variants.algorithms.arguments import check_batch_sizes
+from sb3_ppo_variants.checks import check_choice
+from sb3_ppo_variants.config import (
+    by_objective,
+    environments,
+    local_code,
+    recipes,
+    spellings,
+    values,
+    yaml_io,
+)
+from sb3_ppo_variants.config.algorithms import ALGORITHMS, DEFAULT_ALGO, for_policy, policy_for
+from sb3_ppo_variants.config.run_config import RunConfig, blamed_on, default_interval
+from sb3_ppo_variants.errors import ConfigError
+from sb3_ppo_variants.objectives import make_objective
+
+DEFAULT_TIMESTEPS = 100_000
+# Left out while false: a study compares its config key by key, and format 1 did not require this one.
+_OFF_UNLESS_GIVEN = ("standardize_returns",)
+
+Entry = dict[Any, Any]
+
+
+def resolve_entry(
+    env_id: str, entry: Entry, source: str, overrides: Mapping[str, Any], overrides_source: str
+) -> RunConfig:
+    entry, overrides, recipe_notes = _with_recipe(env_id, entry, source, dict(overrides), overrides_source)
+    own_algo = _checked({"algo": entry.get("algo") or DEFAULT_ALGO}, {}, source)["algo"]
+    algo = _checked({"algo": overrides.get("algo") or own_algo}, {}, overrides_source)["algo"]
+    own_algo = for_policy(own_algo, entry.get("policy"))
+    algo = for_policy(algo, overrides.get("policy", entry.get("policy")))
+    defaults, own_defaults = ALGORITHMS[algo].defaults, ALGORITHMS[own_algo].defaults
+    sections = by_objective.checked_sections(entry.pop(by_objective.KEY, None), own_defaults, source)
+    if by_objective.KEY in overrides:
+        sections = by_objective.checked_sections(overrides.pop(by_objective.KEY), own_defaults, overrides_source)
+    changes = _checked(overrides, defaults, overrides_source)
+    settings = _checked(entry, own_defaults, source)
+    # SB3's own PPO clips, whatever the entry's objective is.
+    objective = (settings | changes).get("objective", "clip") if ALGORITHMS[algo].is_ours else "clip"
+    if ALGORITHMS[algo].family == "ppo" and sections.get(objective):
+        settings, source = by_objective.with_section(settings, sections, objective), f"{source}, for {objective}"
+    settings, notes = _carry_over(settings, own_algo, algo, changes)
+    given = {key: value for key, value in (settings | changes | {"algo": algo}).items() if _is_set(key, value, algo)}
+
+    if folders := local_code.find_paths(env_id, given):
+        given["import_paths"] = folders
+    if "policy" not in given and "baseline" not in given:
+        given["policy"] = environments.suitable_policy(RunConfig(env_id, given, source))
+    with blamed_on(source, "best_metric"):
+        check_choice("metric", given.get("best_metric", "reward"), ["reward", "is_success", *given.get("metrics", ())])
+
+    config = RunConfig(env_id, _with_defaults(env_id, given, defaults), source, (*recipe_notes, *notes))
+    if "objective" in defaults:
+        with blamed_on(overrides_source if "objective_kwargs" in changes else source, "objective_kwargs"):
+            config = config.with_settings(**_all_objective_options(config))
+        with blamed_on(source, "batch_size"):
+            check_batch_sizes(*map(config.get, ("n_steps", "n_envs", "batch_size", "normalize_advantage")))
+    elif isinstance(config.get("ent_coef"), str):
+        raise ConfigError(f"{source}, key 'ent_coef': {algo} takes a number here, not a schedule")
+    order = ["algo", "name", *values.ENVIRONMENT_KEYS, "n_envs", *defaults, "callback", *values.RUN_KEYS]
+    ordered = {key: config[key] for key in order if key in config.settings}
+    return RunConfig(env_id, ordered, source, config.notes)
+
+
+def _with_recipe(
+    env_id: str, entry: Entry, source: str, overrides: Entry, overrides_source: str
+) -> tuple[Entry, Entry, list[str]]:
+    """The entry with its recipe written out. A resolved config names none, so it outlasts any change to one."""
+    entry = dict(entry)
+    own = entry.pop("recipe", None)
+    notes: list[str] = []
+    if (name := overrides.pop("recipe", own)) is None:
+        return entry, overrides, notes
+    with blamed_on(source if name == own else overrides_source, "recipe"):
+        algo = recipes.recipe_algo(name)
+        if name != own:
+            kept = {*values.ENVIRONMENT_KEYS, *values.RUN_KEYS} - {"name"}
+            kept -= set() if not algo and str(entry.get("algo")).startswith(DEFAULT_ALGO) else {"algo"}
+            if dropped := [key for key in entry if key not in kept]:
+                notes.append(f"Dropped {', '.join(map(str, dropped))}: a recipe keeps only the environment's keys")
+            entry = {key: value for key, value in entry.items() if key in kept}
+        asked = entry | overrides
+        if "algo" in asked and not str(asked["algo"]).startswith(algo or DEFAULT_ALGO):
+            raise ValueError(f"the recipe {name} cannot combine with algo {asked['algo']}")
+        if algo and "objective" in asked:
+            raise ValueError(f"the recipe {name} cannot combine with objective {asked['objective']}")
+        task = {key: value for key, value in asked.items() if key in (*values.ENVIRONMENT_KEYS, "n_envs", "algo")}
+        plain = resolve_entry(env_id, task, source, {}, "")
+        keys = recipes.recipe_keys(name, environments.action_space_of(plain), plain["n_envs"], plain["policy"])
+    if "policy" in keys:  # the twin of whichever was asked for
+        entry["policy"] = overrides["policy"] = keys["policy"]
+    if "objective" in entry and entry["objective"] != keys.get("objective"):
+        keys.pop("objective_kwargs", None)
+    return keys | entry, overrides, notes
+
+
+def _is_set(key: str, value: Any, algo: str) -> bool:
+    if key in yaml_io.NULL_IS_A_VALUE and ALGORITHMS[algo].is_ours:
+        return True
+    return value not in (None, {}, []) and not (key in _OFF_UNLESS_GIVEN and value is False)
+
+
+def baseline_config(config: RunConfig, baseline: str) -> RunConfig:
+    """A policy that does not learn, on the same task and evaluation episodes as ``config``."""
+    shared: tuple[str, ...] = (
+        "seed",
+        "n_timesteps",
+        "gym_packages",
+        "import_paths",
+        "env_kwargs",
+        "eval_env_kwargs",
+        "monitor_kwargs",
+    )
+    shared += ("env_wrapper", "vec_env_wrapper", "metrics", "best_metric", "minimize", "final_eval_episodes")
+    entry = {key: config[key] for key in shared if key in config.settings}
+    return resolve_entry(config.env_id, entry, config.source, {"baseline": baseline}, "the baselines")
+
+
+def _checked(entry: Mapping[Any, Any], defaults: dict[str, Any], source: str) -> Entry:
+    checked = {}
+    for key, value in entry.items():
+        with blamed_on(source, key):
+            checked[key] = values.check_value(key, value, defaults)
+    return checked
+
+
+def _carry_over(settings: Entry, own_algo: str, algo: str, changes: Entry) -> tuple[Entry, list[str]]:
+    """The entry, less what does not apply to the algorithm or objective that was asked for."""
+    own_objective = settings.get("objective", "clip")
+    if ALGORITHMS[algo].family != ALGORITHMS[own_algo].family:
+        kept, reason = [*values.ENVIRONMENT_KEYS, *values.RUN_KEYS], f"{algo} keeps only the environment's keys"
+    elif algo != own_algo:
+        kept = [key for key in settings if key in ALGORITHMS[algo].defaults or key not in ALGORITHMS[own_algo].defaults]
+        reason = f"{algo} does not take them"
+    else:
+        kept, reason = list(settings), ""
+    notes = []
+    if dropped := [key for key in settings if key not in kept]:
+        notes.append(f"Dropped {', '.join(dropped)}: {reason}")
+    settings = {key: value for key, value in settings.items() if key in kept}
+    if changes.get("objective", own_objective) != own_objective and (options := settings.pop("objective_kwargs", None)):
+        notes.append(
+            f"Dropped {own_objective}'s options ({', '.join(options)}): the objective is {changes['objective']}"
+        )
+    return settings, notes
+
+
+def _with_defaults(env_id: str, given: Entry, defaults: dict[str, Any]) -> Entry:
+    settings = {key: value for key, value in defaults.items() if value is not None and key not in _OFF_UNLESS_GIVEN}
+    settings |= {"n_timesteps": DEFAULT_TIMESTEPS, "n_envs": 1, "normalize": False}
+    settings |= {"eval_episodes": 5, "final_eval_episodes": 20}
+    # The config's gamma is also the normaliser's, so a default must not displace one that the normaliser was given.
+    if isinstance(normalize := given.get("normalize"), dict) and "gamma" in normalize:
+        del settings["gamma"]
+    settings |= given
+    settings["policy"] = policy_for(settings["algo"], settings["policy"])
+    settings.setdefault("eval_freq", default_interval(settings["n_timesteps"]))
+    settings.setdefault("n_threads", joblib.cpu_count(only_physical_cores=True) if "Cnn" in settings["policy"] else 1)
+    # As in the Zoo: a deterministic policy gets stuck in these games.
+    sampled = any(
+        word in str(settings.get("env_wrapper", "")) + env_id for word in ("AtariWrapper", "MiniGrid", "ALE/")
+    )
+    settings.setdefault("eval_deterministic", not sampled)
+    return settings
+
+
+def _all_objective_options(config: RunConfig) -> dict[str, Any]:
+    given = config.get("objective_kwargs", {})
+    objective: Any = make_objective(config["objective"], spellings.objective_options(given))
+    options = {key: spellings.schedule_text(value) for key, value in objective.state_dict().items()}
+    return {"objective_kwargs": options} if options else {}

@@ -1,1 +1,0 @@
-"""From a config to a run, a sweep and a report. There is one way to train, shared by all."""

@@ -1,0 +1,123 @@
+"""Starts a new run from a trained model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
+from sb3_ppo_variants.algorithms.saved_model import SavedModel
+from sb3_ppo_variants.config.config_file import ConfigFile
+from sb3_ppo_variants.config.resolve import resolve_entry
+from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
+from sb3_ppo_variants.engines.eager.sequences import is_recurrent_policy
+from sb3_ppo_variants.envs.masks import takes_masks
+from sb3_ppo_variants.envs.normalizer import normalizers_in
+from sb3_ppo_variants.errors import ConfigError
+from sb3_ppo_variants.objectives import AdaptiveKL
+from sb3_ppo_variants.runs.evaluation import check_spaces
+from sb3_ppo_variants.runs.stored import StoredRun
+from sb3_ppo_variants.training.extensions.auxiliary import AuxiliaryLoss
+from sb3_ppo_variants.training.extensions.registry import load_states, name_of
+from sb3_ppo_variants.training.returns import ReturnScale
+
+# What the weights were trained for, and so cannot come from another config.
+_ARCHITECTURE = ("policy", "policy_kwargs", "use_sde", "normalize", "frame_stack")
+_OF_ONE_RUN = ("seed", "name", "eval_freq", "save_freq", "stop_reward")
+
+
+def fine_tuning_config(
+    trained_agent: str | os.PathLike[str],
+    env_id: str | None = None,
+    conf_file: str | os.PathLike[str] | None = None,
+    **overrides: Any,
+) -> RunConfig:
+    """The config of a run that starts from one of our runs, an RL Zoo run folder, or a zip.
+
+    It is the parent's config. With ``conf_file``, or for a bare zip, it is the usual entry with the parent's network.
+    """
+    parent = StoredRun.at(Path(trained_agent).absolute())
+    overrides["trained_agent"] = str(parent.file)
+    if parent.config and conf_file is None:
+        entry = {key: value for key, value in parent.config.settings.items() if key not in _OF_ONE_RUN}
+        return resolve_entry(env_id or parent.config.env_id, entry, parent.config.source, overrides, "the overrides")
+    if parent.config:
+        network = {
+            key: parent.config.get(key) for key in _ARCHITECTURE if key != "use_sde" or key in parent.config.settings
+        }
+    else:
+        network = _network_of(parent.read())
+    env_id = env_id or (parent.config.env_id if parent.config else None)
+    return ConfigFile(conf_file).resolve(env_id, network | overrides, "the overrides")
+
+
+def _network_of(saved: SavedModel) -> dict[str, Any]:
+    cls, stages = saved.data["policy_class"], saved.preprocessing.stages
+    network = {"policy": cls, "policy_kwargs": saved.data["policy_kwargs"], "normalize": False, "frame_stack": None}
+    forms = "_mask" * takes_masks(cls) + "_lstm" * is_recurrent_policy(cls)
+    network |= {"algo": f"ppo_variant{forms}"} if forms else {}
+    network |= {} if takes_masks(cls) and "_lstm" not in forms else {"use_sde": saved.data["use_sde"]}
+    for stage in stages:
+        if stage["kind"] == "normalize":
+            network["normalize"] = {
+                key: x for key, x in stage["state"]["settings"].items() if key not in ("training", "gamma")
+            }
+        elif stage["kind"] == "frame_stack":
+            network["frame_stack"] = stage["state"]["n_stack"]
+    return network
+
+
+def start_from_parent(model: BaseAlgorithm, config: RunConfig) -> list[str]:
+    """Give a new model its parent's state. Returns a line for each part, saying what became of it."""
+    saved, env = StoredRun.at(Path(config["trained_agent"])).read(), model.env
+    assert env is not None
+    check_spaces(saved.data["observation_space"], saved.data["action_space"], env)
+    notes = [f"Weights: from {config['trained_agent']}"]
+    with blamed_on(config.source, "normalize"):
+        own = normalizers_in(env)
+        if saved.preprocessing.normalizer_states and not own:
+            raise ValueError("the parent trained with a normaliser, so this run needs one too")
+        if not saved.preprocessing.normalizer_states and any(each.norm_obs for each in own):
+            raise ValueError("the parent trained on raw observations, so this run cannot normalise them")
+        saved.preprocessing.restore_normalizer(env)
+    inherited = "the parent's statistics, which go on adapting" if saved.preprocessing.normalizer_states else None
+    notes.append(f"Normaliser: {inherited or ('new, for rewards' if own else 'none')}")
+    try:
+        model.policy.load_state_dict(saved.parameters["policy"])
+    except RuntimeError as error:
+        raise ConfigError(f"{config.source}: the parent's network is not this config's: {error}") from error
+    notes.append(f"Optimizer: {_inherit_moments(model, saved)}")
+
+    objective, theirs = getattr(model, "objective", None), saved.objective
+    if isinstance(objective, AdaptiveKL):
+        adapted = theirs.get("name") == "adaptive_kl"
+        if adapted:
+            objective.kl_coef = min(max(theirs["options"]["kl_coef"], objective.min_kl_coef), objective.max_kl_coef)
+        origin = "as the parent had adapted it" if adapted else "from the config"
+        notes.append(f"KL coefficient: {objective.kl_coef:g}, {origin}")
+    if isinstance(model, PersistentAlgorithm):
+        notes += _inherit_extras(model, saved)
+    return [*notes, "Steps and schedules: start again, over this run's budget"]
+
+
+def _inherit_extras(model: PersistentAlgorithm, saved: SavedModel) -> list[str]:
+    model._return_scale = ReturnScale(*saved.extras.get("return_scale", ()))  # it belongs to the critic's weights
+    model._hold_std()
+    states = saved.extras.get("extension_states", [])
+    auxiliary = [each for each in model.extensions if isinstance(each, AuxiliaryLoss)]
+    with blamed_on("The parent"):
+        load_states([*auxiliary], states)
+    theirs = {state["name"] for state in states}
+    return [f"{name}: " + ("the parent's network" if name in theirs else "new") for name in map(name_of, auxiliary)]
+
+
+def _inherit_moments(model: BaseAlgorithm, saved: SavedModel) -> str:
+    optimizer, theirs = model.policy.optimizer, saved.parameters["policy.optimizer"]
+    own = optimizer.state_dict()
+    if [("betas" in group, group["params"]) for group in own["param_groups"]] != [
+        ("betas" in group, group["params"]) for group in theirs["param_groups"]
+    ] or type(optimizer) is not saved.agent().policy.optimizer_class:
+        return "new, since the parent's is of another kind"
+    optimizer.load_state_dict({"state": theirs["state"], "param_groups": own["param_groups"]})
+    return "the parent's moments, with this config's rate"
