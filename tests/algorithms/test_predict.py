@@ -11,8 +11,8 @@ from scipy import stats
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
+from tests.engines.test_engines import MIXED
 from tests.helpers import ACTION_SPACES, IMAGE, VECTOR, noise_env, small_model
-from tests.test_engines import MIXED
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 ROWS = np.random.default_rng(0).uniform(-2, 3, (300, 5)).astype(np.float32)

@@ -16,8 +16,8 @@ from sb3_ppo_variants import (
     load_agent,
     train,
 )
+from tests.algorithms.test_masks_and_memory import DISCRETE, build, masked_env
 from tests.helpers import ACTION_SPACES, IMAGE, VECTOR, noise_env, run_python, toy_config
-from tests.test_masks_and_memory import DISCRETE, build, masked_env
 
 REPLAY = """
 import pickle, sys

@@ -254,7 +254,7 @@ def test_files_that_cannot_be_read_say_why(path):
 
 def test_format_1_still_opens():
     """The fixture was written once, by version 0.1.0, and must never be regenerated."""
-    stored = Path(__file__).parent / "data" / "model_format_1.zip"
+    stored = Path(__file__).parents[1] / "data" / "model_format_1.zip"
     expected = json.loads(stored.with_suffix(".json").read_text())
     actions, _ = load_agent(stored).predict(np.array(expected["observations"]), deterministic=True)
     np.testing.assert_allclose(actions, expected["actions"], rtol=1e-5)

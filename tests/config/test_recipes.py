@@ -98,7 +98,7 @@ def test_extensions_have_one_meaning_however_they_are_written(spelling):
 
 
 def test_a_config_can_name_an_auxiliary_loss_of_the_users():
-    model = train(toy_config(extensions="tests.test_extensions.PredictReturns")).model
+    model = train(toy_config(extensions="tests.training.test_extensions.PredictReturns")).model
     assert model.extensions[0].optimizer.state
 
 

@@ -21,7 +21,7 @@ from tests.helpers import (
     update,
     weights_of,
 )
-from tests.test_options import WHOLE_BATCH, OwnBuffer, assert_same_weights, clip_loss, rows_of
+from tests.training.test_options import WHOLE_BATCH, OwnBuffer, assert_same_weights, clip_loss, rows_of
 
 ONE_STEP = WHOLE_BATCH | {"n_epochs": 1}
 

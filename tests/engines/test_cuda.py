@@ -14,6 +14,8 @@ from sb3_ppo_variants import MaskablePPOVariant, NonFiniteError, PPOVariant, Rec
 from sb3_ppo_variants.engines.eager import graphs
 from sb3_ppo_variants.training.ranks import Ranks
 from tests import test_masks_and_memory as forms
+from tests.algorithms.test_sb3_parity import WHOLE_RUNS
+from tests.engines.test_engines import MIXED, OTHER_MODELS
 from tests.helpers import (
     ACTION_SPACES,
     IMAGE,
@@ -29,9 +31,7 @@ from tests.helpers import (
     small_model,
     update,
 )
-from tests.test_distributed import check_averaged_gradient, check_whole_run, what_ranks_saw
-from tests.test_engines import MIXED, OTHER_MODELS
-from tests.test_sb3_parity import WHOLE_RUNS
+from tests.training.test_distributed import check_averaged_gradient, check_whole_run, what_ranks_saw
 
 pytestmark = [
     pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA device"),
