@@ -14,15 +14,26 @@ _SHORTHANDS = {
 }
 _WORDS = {"true": True, "false": False, "null": None, "inf": float("inf")}
 
+#: By name, the classes that were put into configs, and what a worker was sent. A notebook's cannot be imported.
+NAMED_OBJECTS: dict[str, object] = {}
+
 
 class Code(str):
     """The dotted name of something to import."""
+
+    @classmethod
+    def of(cls, named: type) -> "Code":
+        name = cls(f"{named.__module__}.{named.__qualname__}")
+        NAMED_OBJECTS[name] = named
+        return name
 
     def load(self) -> Any:
         head, dot, rest = self.partition(".")
         try:
             return pkgutil.resolve_name(_SHORTHANDS.get(head, head) + dot + rest)
         except (ImportError, AttributeError, ValueError) as error:
+            if self in NAMED_OBJECTS:
+                return NAMED_OBJECTS[self]
             raise ValueError(f"cannot import {str(self)!r}: {error}") from error
 
 

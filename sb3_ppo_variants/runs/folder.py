@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from sb3_ppo_variants.config.config_file import load_config
 from sb3_ppo_variants.config.run_config import RunConfig, describe_differences
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.files import PARTIAL_SUFFIX, write_atomically
+from sb3_ppo_variants.files import remove_partial_files, write_atomically
 from sb3_ppo_variants.runs import layout
 
 
@@ -79,8 +79,8 @@ class RunFolder:
             if summary := self.finished_summary(config):
                 yield summary
                 return
-            for leftover in [*self.path.glob(f".*{PARTIAL_SUFFIX}"), self.path / layout.ERROR]:
-                leftover.unlink(missing_ok=True)
+            remove_partial_files(self.path)
+            (self.path / layout.ERROR).unlink(missing_ok=True)
             self._set_finished_run_aside()
             self.write_config(config)
             yield None
