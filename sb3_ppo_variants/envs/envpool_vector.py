@@ -10,8 +10,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ppo_variants.checks import check_integer, did_you_mean
-from sb3_ppo_variants.envs.batched import BatchedVecEnv, Restart
-from sb3_ppo_variants.envs.infos import Infos
+from sb3_ppo_variants.envs.batched import BatchedInfo, BatchedVecEnv, Info, Restart, info_of
 from sb3_ppo_variants.errors import missing_extra
 
 _TOO_CHEAP_FOR_THREADS = ("envpool.classic_control", "envpool.toy_text")
@@ -55,12 +54,13 @@ class EnvPoolVecEnv(BatchedVecEnv):
             self.simulator = envpool.make_gymnasium(self._env_id, **self._pool_options | {"seed": seed % _SEEDS})
             _ = self.simulator.observation_space, self.simulator.action_space  # made on first use
 
-    def _reset_all(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    def _reset_all(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, BatchedInfo]:
         if seed is not None:
             self.simulator.close()
             self._make(seed)
         return self.simulator.reset(options=options)
 
-    def _restart(self, ended: np.ndarray, observations: Any, infos: Infos) -> Restart:
+    def _restart(self, ended: np.ndarray, observations: Any, infos: list[Info]) -> Restart:
         # Left alone, the pool would spend the next step of these envs on the reset.
-        return Restart(self._rows(observations, ended), self.simulator.reset(ended.astype(np.int32))[0])
+        firsts, info = self.simulator.reset(ended.astype(np.int32))
+        return Restart(self._rows(observations, ended), infos, firsts, [info_of(info, i) for i in range(len(ended))])

@@ -1,15 +1,16 @@
 """Gymnasium's vector environments as SB3's."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from sb3_ppo_variants.envs.batched import BatchedVecEnv, Restart
-from sb3_ppo_variants.envs.infos import Infos, row_of
+from sb3_ppo_variants.envs.batched import BatchedInfo, BatchedVecEnv, Info, Restart, info_of
 from sb3_ppo_variants.envs.observations import map_arrays, take_rows
 
 
@@ -29,6 +30,15 @@ class GymnasiumVecEnv(BatchedVecEnv):
         # Sync and async envs write their mode into a metadata dict that their sub-envs' class shares.
         mode = getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._same_step = AutoresetMode(mode) == AutoresetMode.SAME_STEP
+        layers = [env]
+        while isinstance(layers[-1], VectorWrapper):
+            layers.append(layers[-1].env)
+        for layer in layers:
+            if type(layer) in _PARTIAL_RESETS:
+                layer.reset = partial(_reset_with_mask, layer)  # type: ignore[method-assign]
+        self._known_to_reset_in_part = (self._separate_envs or type(base) is CartPoleVectorEnv) and all(
+            type(layer).__module__.startswith("gymnasium.") for layer in layers
+        )
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
@@ -55,33 +65,66 @@ class GymnasiumVecEnv(BatchedVecEnv):
     def get_images(self) -> Sequence[np.ndarray | None]:
         return self.simulator.render()
 
-    def _reset_all(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    def _reset_all(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, BatchedInfo]:
         return self.simulator.reset(seed=seed, options=options)
 
-    def _restart(self, ended: np.ndarray, observations: Any, infos: Infos) -> Restart:
+    def _restart(self, ended: np.ndarray, observations: Any, infos: list[Info]) -> Restart:
         if self._same_step:
-            for env in ended.tolist():
-                infos[env] = row_of(infos.batched.get("final_info", {}), env)
-            return Restart([infos.batched["final_obs"][env] for env in ended], take_rows(observations, ended))
-        finals = self._rows(observations, ended)
-        if type(self.simulator) is CartPoleVectorEnv:
-            return Restart(finals, _restart_cartpoles(self.simulator, ended))
-        mask = np.isin(np.arange(self.num_envs), ended)
-        fresh, _ = self.simulator.reset(options={"reset_mask": mask.copy()})
-        if _bytes_of(take_rows(fresh, ~mask)) != _bytes_of(take_rows(observations, ~mask)):
+            finals = [info.pop("final_obs") for info in infos]
+            return Restart(
+                finals, [info.pop("final_info", {}) for info in infos], take_rows(observations, ended), infos
+            )
+        mask = np.zeros(self.num_envs, bool)
+        mask[ended] = True
+        fresh, info = self.simulator.reset(options={"reset_mask": mask.copy()})
+        if not self._known_to_reset_in_part and _bytes_of(fresh, ~mask) != _bytes_of(observations, ~mask):
             raise ValueError(
                 f"{self.simulator} cannot reset some of its envs and leave the others: it must honour "
                 "reset(options={'reset_mask': ...}), or have AutoresetMode.SAME_STEP"
             )
-        return Restart(finals, take_rows(fresh, ended))
+        first_infos = [info_of(info, env) for env in ended.tolist()]
+        return Restart(self._rows(observations, ended), infos, take_rows(fresh, ended), first_infos)
 
 
-def _bytes_of(observations: Any) -> Any:
-    return map_arrays(lambda array: np.asarray(array).tobytes(), observations)
+def _bytes_of(observations: Any, rows: np.ndarray) -> Any:
+    return map_arrays(lambda array: np.asarray(array).tobytes(), take_rows(observations, rows))
 
 
-def _restart_cartpoles(env: Any, ended: np.ndarray) -> np.ndarray:
-    """Gymnasium's own NumPy env has no reset mask, so this does now what its next step would."""
-    env.state[:, ended] = env.np_random.uniform(env.low, env.high, (len(env.state), len(ended)))
-    env.steps[ended], env.prev_done[ended] = 0, False
-    return env.state[:, ended].T
+def _reset_with_mask(layer: Any, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, BatchedInfo]:
+    """``reset`` for those of Gymnasium's own classes that ignore a reset mask, or refuse one."""
+    if options and "reset_mask" in options:
+        return _PARTIAL_RESETS[type(layer)](layer, options["reset_mask"])
+    return type(layer).reset(layer, seed=seed, options=options)
+
+
+def _reset_cartpoles(env: Any, mask: np.ndarray) -> tuple[Any, BatchedInfo]:
+    """Does now what the env's next step would."""
+    env.state[:, mask] = env.np_random.uniform(env.low, env.high, (len(env.state), np.count_nonzero(mask)))
+    env.steps[mask], env.prev_done[mask] = 0, False
+    return env.state.T.astype(np.float32), {}
+
+
+def _reset_without_counting(normalizer: Any, mask: np.ndarray) -> tuple[Any, BatchedInfo]:
+    """The statistics hold the other envs' observations already."""
+    observations, info = normalizer.env.reset(options={"reset_mask": mask})
+    was_counting, normalizer.update_running_mean = normalizer.update_running_mean, False
+    observations = normalizer.observations(observations)
+    normalizer.update_running_mean = was_counting
+    return observations, info
+
+
+def _reset_keeping_sums(wrapper: Any, mask: np.ndarray) -> tuple[Any, BatchedInfo]:
+    """The wrapper clears its sums over the episode for every env, so the other envs' are put back."""
+    sums = {name: array[~mask] for name, array in vars(wrapper).items() if isinstance(array, np.ndarray)}
+    result = type(wrapper).reset(wrapper, options={"reset_mask": mask})
+    for name, kept in sums.items():
+        vars(wrapper)[name][~mask] = kept
+    return result
+
+
+_PARTIAL_RESETS = {
+    CartPoleVectorEnv: _reset_cartpoles,
+    NormalizeObservation: _reset_without_counting,
+    NormalizeReward: _reset_keeping_sums,
+    RecordEpisodeStatistics: _reset_keeping_sums,
+}

@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import vector
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
@@ -50,11 +51,91 @@ def test_every_autoreset_mode_gives_dummy_vec_envs_steps(cls, mode, space):
     actual, expected = ([env.step(np.arange(3)) for _ in range(40)] for env in (ours, theirs))
     for step in actual + expected:
         for info in step[3]:
-            info.get("episode", {}).pop("t", None)
+            if record := info.get("episode"):
+                info["episode"] = round(record["r"], 6), record["l"]  # as Monitor rounds it
     np.testing.assert_equal([(*step[:3], list(step[3])) for step in actual], expected)
     assert {info["TimeLimit.truncated"] for step in actual for info in step[3] if "episode" in info} == {True, False}
     assert (ours.get_attr("age"), ours.has_attr("action_masks")) == (theirs.get_attr("age"), False)
     ours.close()
+
+
+class Counted(gym.Env):
+    """Episodes of a set length, with tiny rewards."""
+
+    observation_space, action_space = spaces.Box(-100, 100, (2,)), spaces.Box(-1, 1, (1,))
+
+    def __init__(self, length):
+        self.length, self.episodes = length, 0
+
+    def reset(self, *, seed=None, options=None):
+        self.age, self.episodes = 0, self.episodes + 1
+        return np.float32([0, self.length]), {"number": self.episodes}
+
+    def step(self, action):
+        self.age += 1
+        info = {"age": self.age, "is_success": self.age > 2}
+        return np.float32([self.age, self.length]), 1e-9, self.age == self.length, False, info
+
+
+def counted(**options):
+    return SyncVectorEnv([lambda: Counted(3), lambda: Counted(5)], **options)
+
+
+def play(env, n_steps):
+    env.reset()
+    return [env.step(np.zeros((env.num_envs, *env.action_space.shape), env.action_space.dtype)) for _ in range(n_steps)]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("wrap", [lambda env: env, vector.DictInfoToList])
+def test_infos_and_records_follow_each_episode(mode, wrap):
+    env, records = GymnasiumVecEnv(wrap(counted(autoreset_mode=mode))), []
+    env.on_episode = lambda index, record: records.append((index, record["l"], record["r"], record["is_success"]))
+    steps = play(env, 6)
+    assert env.reset_infos == [{"number": 3}, {"number": 2}]
+    assert [step[3][1]["age"] for step in steps] == [1, 2, 3, 4, 5, 1]
+    assert steps[4][3][1]["episode"]["r"] == pytest.approx(5e-9, abs=1e-20)
+    env.reset()  # which cuts the second env's episode short, while the first one's has not begun
+    assert [(index, length, round(total * 1e9), success) for index, length, total, success in records] == [
+        (0, 3, 3, 1),
+        (1, 5, 5, 1),
+        (0, 3, 3, 1),
+        (1, 1, 1, 0),
+    ]
+
+
+def test_an_envs_own_episode_key_is_not_taken_for_a_record():
+    class Numbered(gym.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"episode": 3}
+
+    model = small_model(GymnasiumVecEnv(SyncVectorEnv([lambda: Numbered(Counted(5))] * 2))).learn(64)
+    assert [record["l"] for record in model.ep_info_buffer] == [5] * 12
+
+
+def test_gymnasiums_stateful_wrappers_keep_the_other_envs_state():
+    statistics = vector.RecordEpisodeStatistics(counted())
+    rewards = vector.NormalizeReward(statistics, gamma=1.0)
+    observations = vector.NormalizeObservation(rewards)
+    steps = play(GymnasiumVecEnv(observations), 9)
+    assert list(statistics.length_queue) == [3, 5, 3, 3]
+    assert rewards.accumulated_reward[1] >= 3.99e-9  # four steps, over a restart of the first env
+
+    seen = np.array([[[0, 3], [0, 5]]] + [[[t % 3 + 1, 3], [t % 5 + 1, 5]] for t in range(9)]).reshape(-1, 2)
+    last, _, _, infos = steps[-1]
+    expected = (np.array([[0, 3], [4, 5], [3, 3]]) - seen.mean(0)) / seen.std(0)
+    np.testing.assert_allclose([*last, infos[0]["terminal_observation"]], expected, atol=1e-3)
+
+
+def test_the_native_cartpole_restarts_under_wrappers():
+    def doubled():
+        env = gym.make_vec("CartPole-v1", 4)
+        return vector.TransformObservation(vector.RecordEpisodeStatistics(env), lambda batch: 2 * batch)
+
+    wrapped, plain = GymnasiumVecEnv(doubled()), native_cartpole(4)
+    wrapped.seed(0), plain.seed(0)
+    for ours, theirs in zip(play(wrapped, 40), play(plain, 40), strict=True):
+        np.testing.assert_equal((ours[0], ours[2]), (2 * theirs[0], theirs[2]))
 
 
 def native_cartpole(n_envs, limit=500):
