@@ -35,7 +35,7 @@ class GymnasiumVecEnv(BatchedVecEnv):
             layers.append(layers[-1].env)
         for layer in layers:
             if type(layer) in _PARTIAL_RESETS:
-                layer.reset = partial(_reset_with_mask, layer)  # type: ignore[method-assign]
+                layer.reset = partial(_reset_with_mask, layer)  # type: ignore[method-assign, assignment]
         self._known_to_reset_in_part = (self._separate_envs or type(base) is CartPoleVectorEnv) and all(
             type(layer).__module__.startswith("gymnasium.") for layer in layers
         )
@@ -71,9 +71,8 @@ class GymnasiumVecEnv(BatchedVecEnv):
     def _restart(self, ended: np.ndarray, observations: Any, infos: list[Info]) -> Restart:
         if self._same_step:
             finals = [info.pop("final_obs") for info in infos]
-            return Restart(
-                finals, [info.pop("final_info", {}) for info in infos], take_rows(observations, ended), infos
-            )
+            final_infos = [info.pop("final_info", {}) for info in infos]
+            return Restart(finals, final_infos, take_rows(observations, ended), infos)
         mask = np.zeros(self.num_envs, bool)
         mask[ended] = True
         fresh, info = self.simulator.reset(options={"reset_mask": mask.copy()})
