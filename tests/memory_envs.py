@@ -2,8 +2,9 @@
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.env_util import make_vec_env
 
-from tests.helpers import NoiseEnv
+from tests.helpers import ACTION_SPACES, VECTOR, NoiseEnv
 
 
 def outcomes(space):
@@ -34,6 +35,10 @@ class MaskedNoiseEnv(NoiseEnv):
         self.legal = [self.np_random.random(n) < 0.5 for n in outcomes(self.action_space)]
         for legal in self.legal:
             legal[self.np_random.integers(len(legal))] = True
+
+
+def masked_env(action="discrete", observation=VECTOR, **kwargs):
+    return make_vec_env(lambda: MaskedNoiseEnv(ACTION_SPACES[action], observation), 2, seed=0, **kwargs)
 
 
 class Recall(gym.Env):

@@ -45,17 +45,13 @@ from tests.helpers import (
     weights_of,
     zoo_configs,
 )
-from tests.memory_envs import MaskedNoiseEnv, Recall, outcomes
+from tests.memory_envs import MaskedNoiseEnv, Recall, masked_env, outcomes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(mini-batch|clipped)")
 DISCRETE = ["discrete", "multi_discrete", "multi_binary"]
 FORMS = [MaskablePPOVariant, RecurrentPPOVariant, MaskableRecurrentPPOVariant]
 MASKED = [MaskablePPOVariant, MaskableRecurrentPPOVariant]
 FAST = {"learning_rate": 3e-3, "ent_coef": 0.02}
-
-
-def masked_env(action="discrete", observation=VECTOR, **kwargs):
-    return make_vec_env(lambda: MaskedNoiseEnv(ACTION_SPACES[action], observation), 2, seed=0, **kwargs)
 
 
 def build(algorithm, action="discrete", observation=VECTOR, env=None, inputs="Mlp", **kwargs):

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ppo_variants import MaskablePPOVariant, NonFiniteError, PPOVariant, RecurrentPPOVariant, load_agent
 from sb3_ppo_variants.engines.eager import graphs
 from sb3_ppo_variants.training.ranks import Ranks
-from tests import test_masks_and_memory as forms
+from tests.algorithms import test_masks_and_memory as forms
 from tests.algorithms.test_sb3_parity import WHOLE_RUNS
 from tests.engines.test_engines import MIXED, OTHER_MODELS
 from tests.helpers import (
