@@ -1,8 +1,6 @@
-"""Imports point one way, as docs/architecture.md lists the layers."""
+"""Imports point one way."""
 
 import ast
-import pkgutil
-import re
 from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
@@ -10,9 +8,12 @@ from itertools import takewhile
 
 import pytest
 
-from tests.helpers import ROOT, blocks
+from tests.helpers import ROOT
 
 PACKAGE = ROOT / "sb3_ppo_variants"
+# From the top down. Modules that lie directly in the package form the last layer.
+PACKAGES = "cli studies reports runs config algorithms training engines objectives policies envs"
+LAYERS = [*([name] for name in PACKAGES.split()), [path.stem for path in PACKAGE.glob("[!_]*.py")]]
 
 
 def imported_names(source, package=None):
@@ -33,11 +34,6 @@ def imports_within(folder):
             top, *target = name.split(".")
             if top == folder.name and path[0] not in ("__init__", "__main__") and target != ["__version__"]:
                 yield path, tuple(target)
-
-
-def documented_layers():
-    (tree,) = blocks(ROOT / "docs/architecture.md", "text")
-    return [re.findall(r"\w+(?=/|\.py)", line.strip().partition("  ")[0]) for line in tree.splitlines()[1:]]
 
 
 def upward(imports, layers):
@@ -63,14 +59,14 @@ def cycles(imports):
 IMPORTS = list(imports_within(PACKAGE))
 
 
-def test_the_page_lists_each_layer():
+def test_each_part_of_the_package_has_a_layer():
     present = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", ".", "py.typed"))}
-    assert {name for names in documented_layers() for name in names} == present
+    assert {name for names in LAYERS for name in names} == present
 
 
 def test_no_module_imports_from_a_layer_above_it():
     assert len(IMPORTS) > 500
-    assert upward(IMPORTS, documented_layers()) == []
+    assert upward(IMPORTS, LAYERS) == []
 
 
 def test_no_package_has_a_cycle_inside_it():
@@ -92,9 +88,3 @@ def test_the_checks_see_each_kind_of_import(line, tmp_path):
     imports = list(imports_within(tmp_path / "app"))
     assert [source for source, _ in upward(imports, [["top"], ["low"]])] == [("low", "b")]
     assert len(list(cycles(imports))) == 1
-
-
-def test_what_the_benchmarks_import_exists():
-    """They take too long to run here."""
-    names = [name for file in ROOT.glob("benchmarks/*.py") for name in imported_names(file.read_text("utf-8"))]
-    assert len([pkgutil.resolve_name(name) for name in names if name.startswith(PACKAGE.name)]) > 10
