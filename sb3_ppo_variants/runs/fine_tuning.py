@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
 from sb3_ppo_variants.algorithms.saved_model import SavedModel
@@ -24,7 +26,7 @@ from sb3_ppo_variants.training.returns import ReturnScale
 
 # What the weights were trained for, and so cannot come from another config.
 _ARCHITECTURE = ("policy", "policy_kwargs", "use_sde", "normalize", "frame_stack")
-_OF_ONE_RUN = ("seed", "name", "eval_freq", "save_freq", "stop_reward")
+_OF_ONE_RUN = ("seed", "name", "task", "eval_freq", "save_freq", "stop_reward")
 
 
 def fine_tuning_config(
@@ -70,10 +72,43 @@ def _network_of(saved: SavedModel) -> dict[str, Any]:
 
 def start_from_parent(model: BaseAlgorithm, config: RunConfig) -> list[str]:
     """Give a new model its parent's state. Returns a line for each part, saying what became of it."""
-    saved, env = StoredRun.at(Path(config["trained_agent"])).read(), model.env
+    parent = StoredRun.at(Path(config["trained_agent"]))
+    saved, env = parent.read(), model.env
     assert env is not None
     check_spaces(saved.data["observation_space"], saved.data["action_space"], env)
-    notes = [f"Weights: from {config['trained_agent']}"]
+    notes = [
+        f"Weights: {_inherit_weights(model, saved, config)}",
+        f"Normaliser: {_inherit_normalizer(env, saved, config)}",
+        f"Optimizer: {_inherit_moments(model, saved)}",
+    ]
+    if isinstance(objective := getattr(model, "objective", None), AdaptiveKL):
+        origin = _inherit_kl_coef(objective, saved, parent.config)
+        notes.append(f"KL coefficient: {objective.kl_coef:g}, {origin}")
+    if isinstance(model, PersistentAlgorithm):
+        notes += _inherit_extras(model, saved)
+    return [*notes, "Steps and schedules: start again, over this run's budget"]
+
+
+def _inherit_weights(model: BaseAlgorithm, saved: SavedModel, config: RunConfig) -> str:
+    """Two of ``policy_kwargs`` act only when weights are made. Where they are new, one is applied and one refused."""
+    own, theirs = model.policy_kwargs, saved.data["policy_kwargs"]
+    if "ortho_init" in own and own["ortho_init"] != theirs.get("ortho_init", True):
+        raise ConfigError(
+            f"{config.source}, key 'policy_kwargs': ortho_init={own['ortho_init']} cannot apply, "
+            "since the weights come from the parent. Leave it out."
+        )
+    weights, note = saved.parameters["policy"], f"from {config['trained_agent']}"
+    if "log_std" in weights and "log_std_init" in own and own["log_std_init"] != theirs.get("log_std_init"):
+        weights = {**weights, "log_std": th.full_like(weights["log_std"], own["log_std_init"])}
+        note += f", but log_std starts again at {own['log_std_init']:g}"
+    try:
+        model.policy.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ConfigError(f"{config.source}: the parent's network is not this config's: {error}") from error
+    return note
+
+
+def _inherit_normalizer(env: VecEnv, saved: SavedModel, config: RunConfig) -> str:
     with blamed_on(config.source, "normalize"):
         own = normalizers_in(env)
         if saved.preprocessing.normalizer_states and not own:
@@ -81,24 +116,24 @@ def start_from_parent(model: BaseAlgorithm, config: RunConfig) -> list[str]:
         if not saved.preprocessing.normalizer_states and any(each.norm_obs for each in own):
             raise ValueError("the parent trained on raw observations, so this run cannot normalise them")
         saved.preprocessing.restore_normalizer(env)
-    inherited = "the parent's statistics, which go on adapting" if saved.preprocessing.normalizer_states else None
-    notes.append(f"Normaliser: {inherited or ('new, for rewards' if own else 'none')}")
-    try:
-        model.policy.load_state_dict(saved.parameters["policy"])
-    except RuntimeError as error:
-        raise ConfigError(f"{config.source}: the parent's network is not this config's: {error}") from error
-    notes.append(f"Optimizer: {_inherit_moments(model, saved)}")
+    if not saved.preprocessing.normalizer_states:
+        return "new, for rewards" if own else "none"
+    # These two came with the parent's statistics, but the config has the last word.
+    if isinstance(options := config["normalize"], dict):
+        for key in options.keys() & {"clip_obs", "epsilon"}:
+            setattr(own[-1], key, options[key])
+    return "the parent's statistics, which go on adapting"
 
-    objective, theirs = getattr(model, "objective", None), saved.objective
-    if isinstance(objective, AdaptiveKL):
-        adapted = theirs.get("name") == "adaptive_kl"
-        if adapted:
-            objective.kl_coef = min(max(theirs["options"]["kl_coef"], objective.min_kl_coef), objective.max_kl_coef)
-        origin = "as the parent had adapted it" if adapted else "from the config"
-        notes.append(f"KL coefficient: {objective.kl_coef:g}, {origin}")
-    if isinstance(model, PersistentAlgorithm):
-        notes += _inherit_extras(model, saved)
-    return [*notes, "Steps and schedules: start again, over this run's budget"]
+
+def _inherit_kl_coef(objective: AdaptiveKL, saved: SavedModel, parents_config: RunConfig | None) -> str:
+    """A ``kl_coef`` that differs from the one that the parent began with is a new start."""
+    if saved.objective.get("name") != "adaptive_kl":
+        return "from the config"
+    options = parents_config.get("objective_kwargs", {}) if parents_config else {}
+    if objective.kl_coef != options.get("kl_coef", AdaptiveKL().kl_coef):
+        return "from the config"
+    objective.kl_coef = min(max(saved.objective["options"]["kl_coef"], objective.min_kl_coef), objective.max_kl_coef)
+    return "as the parent had adapted it"
 
 
 def _inherit_extras(model: PersistentAlgorithm, saved: SavedModel) -> list[str]:
