@@ -67,3 +67,58 @@ def test_kernels_compile_once_even_for_a_read_only_install_and_racing_workers(tm
         noticed = any(NOTICE in line for line in changed.stderr)
         changed.kill()  # the rest of the compilation would show nothing more
     assert noticed
+
+
+TWICE = """
+import sys
+from pathlib import Path
+from numba import int64
+from sb3_ppo_variants.compiling import Kernels
+
+kernels = Kernels([Path(__file__)])
+
+@kernels.declare(int64)
+def twice(x):
+    return 2 * x
+
+if sys.argv[1:] == ["full"]:
+    import resource
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
+kernels.load()
+assert twice(21) == 42
+"""
+
+
+def test_a_full_disk_or_a_damaged_cache_costs_only_a_compilation(tmp_path):
+    (script := tmp_path / "twice.py").write_text(TWICE)
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def compiles(*args):
+        result = subprocess.run([sys.executable, script, *args], env=env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return NOTICE in result.stderr
+
+    assert compiles("full")
+    assert compiles()
+    for pattern, content in [("*.nbc", b""), ("*.nbi", b"\0" * 99)]:
+        (file,) = tmp_path.rglob(pattern)
+        file.write_bytes(content)
+        assert compiles()
+    assert not compiles()
+
+
+def test_the_normaliser_works_with_numbas_compiler_switched_off():
+    code = """
+import numpy as np
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+from sb3_ppo_variants import LeanVecNormalize
+
+steps = []
+for cls in (LeanVecNormalize, VecNormalize):
+    env = cls(make_vec_env("CartPole-v1", 2, seed=0))
+    env.reset()
+    steps.append([env.step([0, 1])[:2] for _ in range(20)])
+np.testing.assert_equal(*steps)
+"""
+    run_python(code, env=os.environ | {"NUMBA_DISABLE_JIT": "1"})

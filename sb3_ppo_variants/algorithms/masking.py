@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import gymnasium as gym
@@ -14,6 +15,9 @@ from sb3_ppo_variants.engines.prediction import Predictor
 from sb3_ppo_variants.envs.masks import MaskChecker, require_masks
 from sb3_ppo_variants.envs.observations import map_arrays
 
+#: The predictor that this thread is evaluating, and the env that has its masks.
+_EVALUATED: ContextVar[tuple[object, VecEnv] | None] = ContextVar("evaluated", default=None)
+
 
 class MaskedPredictor:
     """``predict`` for a model or an agent whose policy may take masks."""
@@ -22,7 +26,6 @@ class MaskedPredictor:
     engine: str
     use_masking: bool
     _predictor: Predictor
-    _mask_source: VecEnv | None = None
 
     def predict(
         self,
@@ -36,8 +39,8 @@ class MaskedPredictor:
 
         :param action_masks: One for each observation. A policy that trained with masks needs them
         """
-        if action_masks is None and self._mask_source is not None:
-            action_masks = self._mask_source.env_method("action_masks")
+        if action_masks is None and (evaluated := _EVALUATED.get()) and evaluated[0] is self:
+            action_masks = evaluated[1].env_method("action_masks")
         if action_masks is None:
             if self.use_masking:
                 raise ValueError(
@@ -70,11 +73,11 @@ def masks_from(env: VecEnv, predictor: Any) -> Iterator[None]:
         yield
         return
     require_masks(env)
-    predictor._mask_source = env
+    token = _EVALUATED.set((predictor, env))
     try:
         yield
     finally:
-        del predictor._mask_source
+        _EVALUATED.reset(token)
 
 
 def evaluate_policy(model: Any, env: gym.Env | VecEnv, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,17 +23,23 @@ _NEEDED = ("policy_class", "policy_kwargs", "observation_space", "action_space",
 _ONLY_FOR_TRAINING = ("objective", "ent_coef", "critic_learning_rate", "extensions", "random_streams")
 
 
-def load_agent(path: archive.Location, device: th.device | str = "auto", best: bool = False) -> Agent:
+def load_agent(
+    path: archive.Location, device: th.device | str = "auto", best: bool = False, *, leave_out_wrappers: bool = False
+) -> Agent:
     """Load a saved model for acting. The file holds pickles, so load only files that you trust.
 
     :param path: A model's zip, or a run folder
     :param best: For a run folder: take its best model rather than its last
+    :param leave_out_wrappers: Act without the vector wrappers that cannot be rebuilt, instead of refusing the model
     """
     if isinstance(path, str | os.PathLike) and Path(path, "model.zip").is_file():
         path = Path(path, "best_model.zip" if best else "model.zip")
     elif best:
         raise ValueError(f"best=True needs a run folder, and {path} has no model.zip")
-    return SavedModel.read(path).agent(device)
+    saved = SavedModel.read(path)
+    if not leave_out_wrappers:
+        saved.preprocessing.require_whole()
+    return saved.agent(device)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class SavedModel:
         return cls(data, parameters, preprocessing, archive.read_undecoded(content).get("objective", {}), state)
 
     def agent(self, device: th.device | str = "auto") -> Agent:
+        """It leaves out any ``preprocessing.foreign_wrappers``."""
         data = self.data
         policy = build_policy(data, ConstantSchedule(0.0))
         policy.load_state_dict(self.parameters["policy"])
@@ -71,10 +77,4 @@ class SavedModel:
         policy.to(get_device(device))
         if data.get("use_sde"):
             policy.reset_noise()
-        if foreign := self.preprocessing.foreign_wrappers:
-            warnings.warn(
-                f"The model trained with {', '.join(foreign)} outside its VecNormalize, which an agent cannot rebuild. "
-                "If that changes observations or actions, use PPOVariant.load with the env wrapped as in training.",
-                stacklevel=3,
-            )
         return Agent(policy, self.preprocessing, data.get("use_masking", True), self.extras.get("engine", "auto"))

@@ -1,8 +1,10 @@
-"""SB3's ``VecNormalize`` at a tenth of its cost."""
+"""SB3's ``VecNormalize`` at a tenth of its cost. Operations keep SB3's order and precision, and so its very bits."""
 
 import copy
 import math
+from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,7 +62,7 @@ class LeanVecNormalize(VecNormalize):
         if size > 1:
             batch_mean, batch_var = _mean_and_var(batch)
             moments = np.array([batch_mean, batch_var * size], float).ravel()
-        _compiled().absorb(
+        _compiled_absorb()(
             flat, mean.ravel(), var.ravel(), rms.count, moments, size, self.epsilon, self.clip_obs, out.ravel()
         )
         if size:
@@ -73,15 +75,15 @@ class LeanVecNormalize(VecNormalize):
         wide: Any = rewards.item() if size == 1 else rewards.astype(float)
         if self.training:
             returns = (self.returns.item() if size == 1 else self.returns) * self.gamma + wide
-            mean, var = (returns, 0.0) if size == 1 else _mean_and_var(returns)
-            mean, var = _compiled().merged(float(rms.mean), float(rms.var), rms.count, mean, var * size, size)
+            mean, var = (returns, 0.0) if size == 1 else map(float, _mean_and_var(returns))
+            mean, var = _merged(float(rms.mean), float(rms.var), rms.count, mean, var * size, size)
             rms.mean, rms.var, rms.count = np.float64(mean), np.float64(var), size + rms.count  # type: ignore[assignment]
             self.returns = np.array([returns]) if size == 1 else returns
         if not self.norm_reward:
             return rewards.astype(np.float32)
         std, limit = math.sqrt(rms.var + self.epsilon), self.clip_reward
         if size == 1 and std:
-            return np.array([_compiled().standardised(wide, std, limit)], np.float32)
+            return np.array([_standardised(wide, std, limit)], np.float32)
         return np.minimum(np.maximum(rewards.astype(float) / std, -limit), limit).astype(np.float32)
 
 
@@ -94,10 +96,55 @@ def _mean_and_var(batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.add.reduce(deviations * deviations) / len(batch)
 
 
-@cache
-def _compiled() -> Any:
-    """Importing Numba takes a while, so it waits for the first step."""
-    from sb3_ppo_variants.envs import moments
+def _merged(mean: float, var: float, count: float, batch_mean: float, squares: float, size: int) -> tuple[float, float]:
+    """The mean and variance with a batch counted in (Chan et al. 1979). ``squares`` sums its squared deviations."""
+    delta, total = batch_mean - mean, count + size
+    return mean + delta * size / total, (var * count + squares + delta * delta * count * size / total) / total
 
-    moments.KERNELS.load()
-    return moments
+
+def _standardised(deviation: float, std: float, limit: float) -> float:
+    value = deviation / std
+    return limit if value > limit else -limit if value < -limit else value  # a NaN stays one
+
+
+def _absorb_flat(
+    batch: np.ndarray,
+    mean: np.ndarray,
+    var: np.ndarray,
+    count: float,
+    moments: np.ndarray,
+    size: int,
+    epsilon: float,
+    limit: float,
+    out: np.ndarray,
+) -> None:
+    """Count ``size`` rows into ``mean`` and ``var``, in place, and then normalise the flat ``batch``.
+
+    :param moments: The batch's means, and then for several rows its sums of squared deviations
+    """
+    width = len(mean)
+    if len(var) != width or len(out) != len(batch) or len(batch) % width or len(moments) < min(size, 2) * width:
+        raise ValueError("The observations do not have the shape of the normaliser's statistics")
+    for i in range(width):
+        if size:
+            mean[i], var[i] = _merged(mean[i], var[i], count, moments[i], moments[width + i] if size > 1 else 0.0, size)
+        std = math.sqrt(var[i] + epsilon)
+        for place in range(i, len(batch), width):
+            out[place] = _standardised(batch[place] - mean[i], std, limit)
+
+
+@cache
+def _compiled_absorb() -> Callable[..., None]:
+    """Importing Numba takes a while, so it waits for the first step."""
+    from numba import float32, float64, int64
+    from numba.extending import register_jitable
+
+    from sb3_ppo_variants.compiling import Kernels
+
+    for helper in (_merged, _standardised):
+        register_jitable(error_model="numpy")(helper)
+    kernels, vector = Kernels([Path(__file__)], error_model="numpy"), float64[::1]
+    declare = kernels.declare(vector, vector, vector, float64, vector, int64, float64, float64, float32[::1])
+    kernel = declare(_absorb_flat)
+    kernels.load()
+    return kernel

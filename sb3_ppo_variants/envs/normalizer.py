@@ -10,7 +10,6 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
-from sb3_ppo_variants.envs.lean_normalize import LeanVecNormalize
 from sb3_ppo_variants.errors import NonFiniteError
 
 State = dict[str, Any]
@@ -31,12 +30,6 @@ def state_of(normalizer: VecNormalize) -> State:
         "observations": [_moments(rms) for rms in _observation_moments(normalizer)],
         "returns": _moments(normalizer.ret_rms),
     }
-
-
-def rebuild(env: VecEnv, state: State) -> VecNormalize:
-    normalizer = LeanVecNormalize(env, **state["settings"])
-    set_statistics(normalizer, state)
-    return normalizer
 
 
 def fill_in(normalizer: VecNormalize, state: State) -> None:

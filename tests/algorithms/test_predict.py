@@ -1,6 +1,7 @@
 """``predict`` through the kernels gives what the policy itself gives, whatever is done to the policy."""
 
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,8 +12,9 @@ from scipy import stats
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
+from sb3_ppo_variants import MaskablePPOVariant, evaluate_policy
 from tests.engines.test_engines import MIXED
-from tests.helpers import ACTION_SPACES, IMAGE, VECTOR, noise_env, small_model
+from tests.helpers import ACTION_SPACES, IMAGE, VECTOR, NoiseEnv, noise_env, run_python, small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 ROWS = np.random.default_rng(0).uniform(-2, 3, (300, 5)).astype(np.float32)
@@ -124,8 +126,48 @@ def test_gsde_uses_the_policys_own_noise(rows):
     assert is_fused(model)
 
 
-def test_threads_can_share_a_model():
-    model = lively_model()
+FIRST_CALLS = """
+import sys, threading
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+from sb3_ppo_variants import PPOVariant
+
+sys.setswitchinterval(1e-6)
+rows, barrier = np.random.default_rng(0).normal(size=(4, 100, 3)).astype(np.float32), threading.Barrier(4)
+for engine in ("auto", "torch"):
+    model = PPOVariant("MlpPolicy", "Pendulum-v1", engine=engine, seed=0, device="cpu")
+
+    def serve(own):
+        barrier.wait()
+        return [model.predict(row, deterministic=True)[0] for row in own]
+
+    assert ("numba" in sys.modules) == (engine == "torch")
     with ThreadPoolExecutor(4) as pool:
-        actions = list(pool.map(lambda row: model.predict(row, deterministic=True)[0], ROWS))
-    np.testing.assert_allclose(actions, model.policy.predict(ROWS, deterministic=True)[0], atol=1e-5)
+        actions = np.concatenate(list(pool.map(serve, rows)))
+    np.testing.assert_allclose(actions, model.policy.predict(rows.reshape(-1, 3), deterministic=True)[0], atol=1e-6)
+"""
+
+
+def test_threads_can_share_a_model_from_the_first_call_on():
+    run_python(FIRST_CALLS)
+
+
+def test_threads_evaluate_one_masked_model_each_with_its_own_envs_masks():
+    barrier = threading.Barrier(2)
+
+    class OneLegalAction(NoiseEnv):
+        def action_masks(self):
+            return np.arange(4) == self.legal
+
+        def reset(self, **kwargs):
+            barrier.wait(60)  # so that both evaluations are under way
+            return super().reset(**kwargs)
+
+        def step(self, action):
+            return self.observation_space.sample(), float(action == self.legal), True, False, {}
+
+    envs = [OneLegalAction(), OneLegalAction()]
+    envs[0].legal, envs[1].legal = 0, 1
+    model = MaskablePPOVariant("MlpPolicy", envs[0], device="cpu")
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda env: evaluate_policy(model, env, 5, warn=False)[0], envs)) == [1, 1]

@@ -5,12 +5,10 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import EvalCallback
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize, VecTransposeImage
+from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ppo_variants import Agent, PPOVariant, load_agent
-from tests.helpers import IMAGE, VECTOR, NoiseEnv, noise_env, small_model
+from sb3_ppo_variants import PPOVariant, load_agent
+from tests.helpers import NoiseEnv, noise_env, small_model
 
 OFF_CENTRE = spaces.Box(5, 50, (5,))
 RAW = np.random.default_rng(0).uniform(5, 50, (6, 5)).astype(np.float32)
@@ -127,107 +125,3 @@ def test_the_best_model_of_an_eval_callback_has_its_statistics(tmp_path):
     small_model(VecNormalize(raw_env())).learn(64, callback)
     restored = PPOVariant.load(tmp_path / "best_model", raw_env()).env
     np.testing.assert_array_equal(restored.obs_rms.mean, callback.eval_env.obs_rms.mean)
-
-
-MIXED = spaces.Dict(position=OFF_CENTRE, mode=spaces.Discrete(3), camera=IMAGE)
-PIPELINES = {
-    "none": ("MlpPolicy", VECTOR, lambda env: env),
-    "rewards only": ("MlpPolicy", spaces.Discrete(5), lambda env: VecNormalize(env, norm_obs=False)),
-    "stack": ("MlpPolicy", OFF_CENTRE, lambda env: VecFrameStack(env, 3)),
-    "stack outside": ("MlpPolicy", OFF_CENTRE, lambda env: VecFrameStack(VecNormalize(env), 3)),
-    "stack inside": ("MlpPolicy", OFF_CENTRE, lambda env: VecMonitor(VecNormalize(VecFrameStack(env, 3)))),
-    "two": ("MlpPolicy", OFF_CENTRE, lambda env: VecNormalize(VecNormalize(env, norm_reward=False), norm_obs=False)),
-    "images": ("CnnPolicy", IMAGE, lambda env: VecFrameStack(VecNormalize(env, norm_obs=False), 2)),
-    "normalised images": ("MlpPolicy", IMAGE, VecNormalize),
-    "transposed first": ("MlpPolicy", IMAGE, lambda env: VecNormalize(VecTransposeImage(env))),
-    "dict": ("MultiInputPolicy", MIXED, lambda env: VecNormalize(env, norm_obs_keys=["position"])),
-    "stacked dict": (
-        "MultiInputPolicy",
-        spaces.Dict(position=OFF_CENTRE, camera=IMAGE),
-        lambda env: VecFrameStack(VecNormalize(env), 2, {"position": "first", "camera": "last"}),
-    ),
-}
-
-
-def episode_actions(actor, env, steps=25):
-    env.seed(5)
-    observations, starts, history = env.reset(), np.ones(env.num_envs, bool), []
-    for _ in range(steps):
-        history.append(actor.predict(observations, episode_start=starts, deterministic=True)[0])
-        observations, _, starts, _ = env.step(history[-1])
-    return history
-
-
-def frozen(env):
-    inner = env
-    while isinstance(inner, VecEnvWrapper):
-        inner.training = False
-        inner = inner.venv
-    return env
-
-
-@pytest.mark.filterwarnings("ignore:The environment is already wrapped with a `Monitor`")
-@pytest.mark.parametrize("case", PIPELINES)
-def test_whole_episodes_match_the_training_wrappers(case, path):
-    policy, observation, wrap = PIPELINES[case]
-    model = small_model(wrap(raw_env(observation)), policy).learn(64)
-    model.save(path)
-    expected = episode_actions(model, frozen(model.env))
-    np.testing.assert_array_equal(episode_actions(load_agent(path, "cpu"), raw_env(observation)), expected)
-    if model.get_vec_normalize_env():
-        loaded = PPOVariant.load(path, raw_env(observation), "cpu")
-        np.testing.assert_array_equal(episode_actions(loaded, frozen(loaded.env)), expected)
-
-
-def test_the_normaliser_goes_underneath_a_given_frame_stack(path):
-    model = small_model(VecFrameStack(VecNormalize(raw_env()), 3)).learn(64)
-    model.save(path)
-    loaded = PPOVariant.load(path, VecFrameStack(raw_env(), 3))
-    np.testing.assert_array_equal(
-        episode_actions(loaded, frozen(loaded.env)), episode_actions(model, frozen(model.env))
-    )
-
-
-def test_reset_clears_the_frame_stack():
-    agent = Agent.from_model(small_model(VecFrameStack(raw_env(), 3)))
-    first, second = (agent.predict(RAW[0], deterministic=True)[0] for _ in range(2))
-    agent.reset()
-    assert not np.array_equal(first, second)
-    np.testing.assert_array_equal(agent.predict(RAW[0], deterministic=True)[0], first)
-
-
-class Doubled(VecEnvWrapper):
-    def reset(self):
-        return 2 * self.venv.reset()
-
-    def step_wait(self):
-        observations, *rest = self.venv.step_wait()
-        return 2 * observations, *rest
-
-
-def test_an_unknown_wrapper_outside_the_normaliser_is_not_guessed_at(path):
-    model = small_model(Doubled(VecNormalize(raw_env()))).learn(64)
-    model.save(path)
-    with pytest.raises(ValueError, match="stood inside Doubled"):
-        PPOVariant.load(path, Doubled(raw_env()))
-    with pytest.warns(UserWarning, match="Doubled"):
-        load_agent(path)
-    np.testing.assert_array_equal(act(PPOVariant.load(path, Doubled(VecNormalize(raw_env())))), act(model))
-
-
-def test_an_agent_scores_as_the_model_does(path):
-    model = small_model(VecNormalize(make_vec_env("Pendulum-v1")), learning_rate=0.01).learn(256)
-    model.save(path)
-    with_statistics = VecNormalize(make_vec_env("Pendulum-v1", seed=1), training=False)
-    with_statistics.obs_rms = model.env.obs_rms
-    assert evaluate_policy(load_agent(path), make_vec_env("Pendulum-v1", seed=1), 2) == evaluate_policy(
-        model, with_statistics, 2
-    )
-
-
-def test_an_agent_names_a_wrong_observation(trained, path):
-    agent = load_agent(path)
-    with pytest.raises(ValueError, match=r"Unexpected observation shape \(4,\)"):
-        agent.predict(np.zeros(4))
-    with pytest.raises(ValueError, match=r"unpack env\.reset"):
-        agent.predict((RAW[0], {}))

@@ -3,11 +3,13 @@
 import pickle
 
 import numpy as np
+import pytest
 from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_ppo_variants import (
+    ConfigError,
     MaskablePPOVariant,
     MaskableRecurrentPPOVariant,
     PPOVariant,
@@ -17,7 +19,7 @@ from sb3_ppo_variants import (
     train,
 )
 from tests.algorithms.test_masks_and_memory import DISCRETE, build, masked_env
-from tests.helpers import ACTION_SPACES, IMAGE, VECTOR, noise_env, run_python, toy_config
+from tests.helpers import ACTION_SPACES, IMAGE, VECTOR, noise_env, run_python, small_model, toy_config
 
 REPLAY = """
 import pickle, sys
@@ -109,3 +111,15 @@ def test_the_command_lists_what_it_left_out(cli):
     assert [
         x for x in ("run/best_model.onnx", "observation: float32 (batch, 2)", ": tests.toy_envs.Signs") if x not in out
     ] == []
+
+
+def test_it_replaces_its_own_file_and_no_other(tmp_path):
+    small_model().save(model := tmp_path / "model.zip")
+    assert export(model).path == export(model).path
+    notes = tmp_path / "notes.onnx"
+    notes.write_text("mine")
+    for taken in (notes, model):
+        before = taken.read_bytes()
+        with pytest.raises(ConfigError, match="left as it is"):
+            export(model, taken)
+        assert taken.read_bytes() == before

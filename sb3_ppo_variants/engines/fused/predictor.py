@@ -20,7 +20,7 @@ _NUMPY = (np.ndarray, np.generic)
 
 
 class FusedPredictor:
-    """Serves while the policy's ``Fingerprint`` matches. Threads may share it, since the kernel holds the GIL."""
+    """Serves while the policy's structure stays as it is. Threads may share it, since the kernel holds the GIL."""
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         KERNELS.load()
