@@ -1,0 +1,13 @@
+!!python/object/apply:collections.OrderedDict
+- - - algo
+    - ppo
+  - - env
+    - MountainCarContinuous-v0
+  - - env_kwargs
+    - null
+  - - gym_packages
+    - []
+  - - n_timesteps
+    - -1
+  - - seed
+    - 822121794

@@ -1,0 +1,19 @@
+!!python/object/apply:collections.OrderedDict
+- - - clip_range
+    - lin_0.2
+  - - frame_stack
+    - 2
+  - - learning_rate
+    - lin_0.01
+  - - n_envs
+    - 2
+  - - n_steps
+    - 64
+  - - n_timesteps
+    - 256.0
+  - - normalize
+    - true
+  - - policy
+    - MlpPolicy
+  - - policy_kwargs
+    - dict(ortho_init=False, activation_fn=nn.ELU, net_arch=[8, dict(pi=[4], vf=[5])])
