@@ -78,7 +78,7 @@ def copy_rollout(source, target):
     target.rollout_buffer.rewards = source.rollout_buffer.rewards.copy()
     target.rollout_buffer.episode_starts = source.rollout_buffer.episode_starts.copy()
     if isinstance(target, PPOVariant):
-        target._rollout_ends = getattr(source, "_rollout_ends", None)
+        target.trainer.rollout_ends = source.trainer.rollout_ends if isinstance(source, PPOVariant) else None
     target.set_logger(Logger(None, []))
 
 

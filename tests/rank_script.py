@@ -17,7 +17,7 @@ ONE_STEP = {"batch_size": None, "n_epochs": 1, "max_grad_norm": None, "normalize
 EVERYTHING = {
     "objective": "adaptive_kl",
     "learning_rate": 1e-2,
-    "target_kl": 0.02,
+    "target_kl": 0.004,
     "critic_epochs": 4,
     "standardize_returns": True,
 }

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ppo_variants.algorithms.masking import MaskedPredictor
 from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
 from sb3_ppo_variants.engines.prediction import Predictor
-from sb3_ppo_variants.envs.masks import takes_masks
+from sb3_ppo_variants.envs.actions import takes_masks
 from sb3_ppo_variants.envs.normalizer import normalizers_in
 from sb3_ppo_variants.envs.preprocessing import PLAIN, Chain, Frames, Preprocessing, parts_of
 

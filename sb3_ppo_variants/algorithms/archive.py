@@ -8,9 +8,11 @@ import base64
 import io
 import json
 import os
+import pickle
 import warnings
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,11 @@ from sb3_ppo_variants.files import write_atomically
 
 FORMAT_VERSION = 1
 _JSON, _ARRAYS = "ppo_variant.json", "ppo_variant.npz"
+# Where 0.1.0 had the extensions, which a pickle of a user's subclass names.
+_MOVED_MODULES = dict.fromkeys(
+    (f"sb3_ppo_variants.training.extensions.{name}" for name in ("local_updates", "noise", "q_assist", "trust_region")),
+    "sb3_ppo_variants.training.extensions.builtin",
+)
 _SCHEDULES = {cls.__name__: cls for cls in (ConstantSchedule, FloatSchedule, LinearSchedule)}
 
 Location = str | os.PathLike[str] | io.BufferedIOBase
@@ -51,35 +58,53 @@ def add_state(archive: io.BytesIO, state: dict[str, Any]) -> None:
 
 def read_state(archive: io.BytesIO, name: str, skip: Collection[str]) -> dict[str, Any]:
     """Our state, less the keys in ``skip``, which are not unpickled. Empty for a zip that SB3 wrote."""
-    try:
-        with zipfile.ZipFile(archive) as members:
-            if not {"data", "policy.pth"} <= set(members.namelist()):
-                raise ValueError(f"{name} is a zip file, but not a saved model: it has no 'data' or 'policy.pth'")
-            if _JSON not in members.namelist():
-                return {}
-            state = json.loads(members.read(_JSON))
-            check_format(name, state.pop("format_version"), FORMAT_VERSION)
-            arrays = np.load(io.BytesIO(members.read(_ARRAYS)))
-    except (zipfile.BadZipFile, json.JSONDecodeError, KeyError) as error:
-        raise ValueError(f"{name} is damaged, or is not a saved model: {error}") from error
+    with _opened(archive, name) as members:
+        if _JSON not in members.namelist():
+            return {}
+        state = json.loads(members.read(_JSON))
+        check_format(name, state.pop("format_version"), FORMAT_VERSION)
+        arrays = np.load(io.BytesIO(members.read(_ARRAYS)))
 
     def decode(entry: dict[str, Any]) -> Any:
         if ":array:" in entry:
             return arrays[entry[":array:"]]
         if ":schedule:" in entry:
             return _SCHEDULES[entry.pop(":schedule:")](**entry)
-        return cloudpickle.loads(base64.b64decode(entry[":pickle:"])) if ":pickle:" in entry else entry
+        return _Unpickler(io.BytesIO(base64.b64decode(entry[":pickle:"]))).load() if ":pickle:" in entry else entry
 
     decoded = {}
     for key in state.keys() - set(skip):
         try:
             decoded[key] = json.loads(json.dumps(state[key]), object_hook=decode)
         except Exception as error:
+            instead = "..." if key in ("objective", "ent_coef") else "None"  # all else can be done without
             raise ValueError(
                 f"Could not restore {key!r} from {name}: {error!r}. "
-                f"Make its code importable, or replace it with load(..., {key}=...)."
+                f"Make its code importable, or replace it with PPOVariant.load(..., {key}={instead})."
             ) from error
     return decoded
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED_MODULES.get(module, module), name)
+
+
+@contextmanager
+def _opened(archive: io.BytesIO, name: str) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(archive) as members:
+            if not {"data", "policy.pth"} <= set(members.namelist()):
+                raise ValueError(f"{name} is a zip file, but not a saved model: it has no 'data' or 'policy.pth'")
+            yield members
+    except (zipfile.BadZipFile, json.JSONDecodeError, KeyError) as error:
+        raise ValueError(f"{name} is damaged, or is not a saved model: {error}") from error
+
+
+def read_attributes(archive: io.BytesIO, name: str) -> dict[str, Any]:
+    """What SB3 saved of the model, with nothing unpickled."""
+    with _opened(archive, name) as members:
+        return json.loads(members.read("data"))
 
 
 def read_undecoded(archive: io.BytesIO) -> dict[str, Any]:

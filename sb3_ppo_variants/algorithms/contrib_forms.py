@@ -26,11 +26,11 @@ from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, Maska
 from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
-from sb3_ppo_variants.algorithms.policy_building import build_policy
-from sb3_ppo_variants.engines.eager.sequences import state_shape, zero_states
+from sb3_ppo_variants.algorithms.building import build_policy
 from sb3_ppo_variants.policies import maskable_recurrent
 from sb3_ppo_variants.policies.buffers import MaskableRecurrentDictRolloutBuffer, MaskableRecurrentRolloutBuffer
-from sb3_ppo_variants.training.extensions.registry import ExtensionsArgument
+from sb3_ppo_variants.policies.recurrence import state_shape, zero_states
+from sb3_ppo_variants.training.extensions.builtin import ExtensionsArgument
 
 SelfMasked = TypeVar("SelfMasked", bound="_Masked")
 

@@ -10,10 +10,10 @@ import numpy as np
 from stable_baselines3.common import callbacks, evaluation
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_ppo_variants.engines.eager.sequences import is_recurrent_policy
 from sb3_ppo_variants.engines.prediction import Predictor
-from sb3_ppo_variants.envs.masks import MaskChecker, require_masks
+from sb3_ppo_variants.envs.actions import MaskChecker, require_masks
 from sb3_ppo_variants.envs.observations import map_arrays
+from sb3_ppo_variants.policies.recurrence import is_recurrent_policy
 
 #: The predictor that this thread is evaluating, and the env that has its masks.
 _EVALUATED: ContextVar[tuple[object, VecEnv] | None] = ContextVar("evaluated", default=None)

@@ -1,9 +1,6 @@
 """PPO with a choice of objectives, as a drop-in for Stable-Baselines3's."""
 
-import math
 import time
-import warnings
-from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -11,32 +8,35 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, get_device
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ppo_variants.algorithms.arguments import check_combinations, check_hyperparameters, check_policy_kind
-from sb3_ppo_variants.algorithms.devices import choose_device
+from sb3_ppo_variants.algorithms.building import (
+    check_action_space,
+    check_net_arch,
+    check_observation_space,
+    check_policy_kind,
+    choose_device,
+)
 from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
-from sb3_ppo_variants.algorithms.teamwork import Team
-from sb3_ppo_variants.algorithms.updates import update
-from sb3_ppo_variants.checks import POSITIVE, Range, check_number
-from sb3_ppo_variants.engines.interface import Engine
+from sb3_ppo_variants.checks import Range, check_number
+from sb3_ppo_variants.engines.interface import Observations
 from sb3_ppo_variants.engines.prediction import Predictor
-from sb3_ppo_variants.engines.selection import EngineSelector
 from sb3_ppo_variants.envs.normalizer import statistics_guarded
 from sb3_ppo_variants.errors import NonFiniteError
 from sb3_ppo_variants.objectives import Objective, make_objective
 from sb3_ppo_variants.policies import bounded
-from sb3_ppo_variants.training.extensions.auxiliary import AuxiliaryLoss
-from sb3_ppo_variants.training.extensions.registry import ExtensionsArgument, make_extensions, set_up
+from sb3_ppo_variants.policies.recurrence import LstmStates
+from sb3_ppo_variants.training.extensions.base import Extension
+from sb3_ppo_variants.training.extensions.builtin import ExtensionsArgument, make_extensions
 from sb3_ppo_variants.training.finite import check_batch
-from sb3_ppo_variants.training.randomness import RandomStreams
-from sb3_ppo_variants.training.ranks import join_ranks, own_device
-from sb3_ppo_variants.training.returns import UNSCALED, RolloutEnds
-from sb3_ppo_variants.training.rollout import collect_rollout
+from sb3_ppo_variants.training.ranks import own_device
+from sb3_ppo_variants.training.rollout import family_of
+from sb3_ppo_variants.training.settings import RULES, Settings, check_batch_sizes
+from sb3_ppo_variants.training.trainer import Trainer
 
 SelfPPOVariant = TypeVar("SelfPPOVariant", bound="PPOVariant")
 
@@ -44,7 +44,8 @@ SelfPPOVariant = TypeVar("SelfPPOVariant", bound="PPOVariant")
 class PPOVariant(PersistentAlgorithm):
     """Proximal Policy Optimization (Schulman et al. 2017, https://arxiv.org/abs/1707.06347).
 
-    Every argument of SB3's ``PPO`` keeps its name, position, default and meaning. These are new or extended:
+    Every argument of SB3's ``PPO`` keeps its name, position, default and meaning. A hyperparameter that is assigned to
+    the model counts from the next rollout or update. These arguments are new or extended:
 
     :param ent_coef: The entropy coefficient: a number, or a function of the progress remaining (from 1 to 0)
     :param batch_size: None means the whole rollout
@@ -110,8 +111,8 @@ class PPOVariant(PersistentAlgorithm):
         fixed_std: float | None = None,
         extensions: ExtensionsArgument = None,
     ) -> None:
-        self._objective = make_objective(objective, objective_kwargs)
-        self.extensions = make_extensions(extensions)
+        settings = {name: value for name, value in locals().items() if name in RULES}
+        self.trainer = Trainer(make_objective(objective, objective_kwargs), make_extensions(extensions))
         super().__init__(
             policy,
             env,
@@ -133,48 +134,66 @@ class PPOVariant(PersistentAlgorithm):
             seed=seed,
             device=choose_device(device, policy, policy_kwargs, engine),
             _init_setup_model=False,
-            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
         )
-        self.batch_size = batch_size
-        self.n_epochs = n_epochs
-        self.clip_range: Any = clip_range
-        self.clip_range_vf: Any = clip_range_vf
-        self.normalize_advantage = normalize_advantage
-        self.target_kl = target_kl
-        self.vf_clip_mode = vf_clip_mode
-        self.engine = engine
-        self.critic_learning_rate = critic_learning_rate
-        self.critic_epochs = critic_epochs
-        self.recompute_advantage = recompute_advantage
-        self.standardize_returns = standardize_returns
-        self.fixed_std = fixed_std
-        self._return_scale = UNSCALED
-        self._rollout_ends: RolloutEnds | None = None
-        self._team = None
+        vars(self).update(settings)
         self._predictor = Predictor()
         self._requested_device = device
-        self._total_budget: float | None = None
-        self._engines = EngineSelector()
-        self._streams = RandomStreams()
         self._preprocessing = None
-        self._warned_of_clipping = False
         if _init_setup_model:
+            # Not in load: whatever was once trained must go on opening.
+            check_observation_space(self.observation_space, self.policy_class)
+            check_net_arch(self.policy_kwargs.get("net_arch"), self.policy_class)
             self._setup_model()
+
+    @property
+    def settings(self) -> Settings:
+        """The hyperparameters as they stand, checked. To change one, assign it to the model."""
+        return self.trainer.follow_settings(self)
+
+    @property
+    def learning_rate(self) -> float | Schedule:
+        """Assigning it also replaces ``lr_schedule``, from which SB3 takes the rate."""
+        return vars(self)["learning_rate"]
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float | Schedule) -> None:
+        self.lr_schedule = FloatSchedule(RULES["learning_rate"].check("learning_rate", rate))
+        vars(self)["learning_rate"] = rate
+
+    @property
+    def action_space(self) -> spaces.Space:
+        """Assigning other bounds also changes the policy's, by which actions are clipped in training and after it."""
+        return vars(self)["action_space"]
+
+    @action_space.setter
+    def action_space(self, space: spaces.Space) -> None:
+        vars(self)["action_space"] = space
+        if hasattr(self, "policy") and isinstance(space, spaces.Box) and space.shape == self.policy.action_space.shape:
+            getattr(self.policy, "_orig_mod", self.policy).action_space = space  # inside any torch.compile
 
     @property
     def objective(self) -> Objective:
         """The policy objective. Under the KL ones, its ``kl_coef`` is the value that the next update will use."""
-        return self._objective
+        return self.trainer.objective
 
     @objective.setter
     def objective(self, objective: str | Objective) -> None:
-        self._objective = make_objective(objective)
-        self._align_objective()
+        self.trainer.objective = make_objective(objective)
+        self._look_ahead()
+
+    @property
+    def extensions(self) -> list[Extension]:
+        """Assign what the constructor takes. Those of the same name keep their state."""
+        return self.trainer.extensions
+
+    @extensions.setter
+    def extensions(self, extensions: ExtensionsArgument) -> None:
+        self.trainer.replace_extensions(self, make_extensions(extensions))
 
     @property
     def active_engine(self) -> str:
         """``"fused"`` or ``"torch"``: the engine that serves the model as it now stands."""
-        return self._choose_engine(self.rollout_buffer)
+        return self.trainer.engine_name(self, self.rollout_buffer)
 
     def learn(
         self: SelfPPOVariant,
@@ -196,15 +215,13 @@ class PPOVariant(PersistentAlgorithm):
         if self.env is None:
             raise ValueError("This model has no environment to learn from: pass env to load(), or call set_env()")
         check_number("total_timesteps", total_timesteps, Range(0, infinite=True))
-        self._set_budget(total_budget, reset_num_timesteps)
-        if ranks := join_ranks():
-            self._team = self._team if self._team and self._team.ranks is ranks else Team(ranks)
-            total_timesteps = self._team.start(self, total_timesteps, callback)  # type: ignore[assignment]
-            progress_bar = progress_bar and not ranks.rank
-        else:
-            self._team = None
+        self.trainer.set_budget(total_budget, self.num_timesteps, reset_num_timesteps)
+        total_timesteps, self._n_updates = self.trainer.join_team(self, (total_timesteps, self._n_updates))
+        if self.trainer.team and self.trainer.team.ranks.rank:
+            self.verbose, self.tensorboard_log, progress_bar = 0, None, False
+            _silence(callback)
         try:
-            with self._streams.lent(self.device):
+            with self.trainer.streams.lent(self.device):
                 return super().learn(
                     total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
                 )
@@ -217,19 +234,28 @@ class PPOVariant(PersistentAlgorithm):
     ) -> bool:
         """Fill the rollout buffer. False means that a callback asked to stop."""
         started = time.perf_counter()
-        self._align_objective()
+        self._look_ahead()
         with statistics_guarded(env):
-            collect = partial(collect_rollout, self, env, callback, rollout_buffer, n_rollout_steps)
-            completed = self._team.collect(self, collect) if self._team else collect()
+            completed = self.trainer.collect(self, env, callback, rollout_buffer, n_rollout_steps)
         self.logger.record("time/collect_seconds", time.perf_counter() - started)
         return completed
 
     def train(self) -> None:
         """Update the policy from the rollout buffer."""
         started = time.perf_counter()
-        self.policy.set_training_mode(True)
-        update(self)
-        self._align_objective()
+        progress = self._current_progress_remaining
+        learning_rate = RULES["learning_rate"].value_at("learning_rate", self.lr_schedule, progress)
+        self._update_learning_rate(self.policy.optimizer)
+        report, logs = self.trainer.update(self, progress, learning_rate)
+        self._n_updates += len(report.actor_epochs)
+        self._look_ahead()
+
+        if report.stopped_at_kl is not None and self.verbose >= 1:
+            epoch = len(report.actor_epochs) - 1
+            print(f"Early stopping at step {epoch} due to reaching max kl: {report.stopped_at_kl:.2f}")
+        for key, value in logs.items():
+            self.logger.record(f"train/{key}", value)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("time/update_seconds", time.perf_counter() - started)
 
     def predict(
@@ -243,29 +269,43 @@ class PPOVariant(PersistentAlgorithm):
         return self._predictor.predict(self.policy, self.engine, observation, state, episode_start, deterministic)
 
     def set_random_seed(self, seed: int | None = None) -> None:
-        super().set_random_seed(seed)
-        if seed is not None:
-            self._streams.capture(self.device)
-            if self._team:
-                self._team.seeded = False
+        with self.trainer.streams.seeding(seed, self.device):
+            super().set_random_seed(seed)
+        if seed is not None and self.trainer.team:
+            self.trainer.team.seeded_apart = False
+
+    # The next three are all that the rollout loop needs of SB3's private attributes.
+
+    def position(self) -> tuple[Any, Any, LstmStates]:
+        return self._last_obs, self._last_episode_starts, self._last_lstm_states
+
+    def move_to(self, observations: Observations | None, episode_starts: np.ndarray, lstm_states: LstmStates) -> None:
+        self._last_obs, self._last_episode_starts, self._last_lstm_states = observations, episode_starts, lstm_states
+
+    def record_episodes(self, infos: list[dict[str, Any]], dones: np.ndarray) -> None:
+        self._update_info_buffer(infos, dones)
 
     def _setup_model(self) -> None:
-        check_hyperparameters(self)
+        settings = Settings(**{name: rule.check(name, getattr(self, name)) for name, rule in RULES.items()})
+        vars(self).update(vars(settings))
+        # SB3 keeps these two as schedules.
+        self.clip_range = FloatSchedule(settings.clip_range)
+        self.clip_range_vf = None if settings.clip_range_vf is None else FloatSchedule(settings.clip_range_vf)
+        settings.warn_of_unused_mode()
+        if self.env is not None:
+            check_action_space(self.action_space)
+            check_batch_sizes(settings.n_steps, self.n_envs, settings.batch_size, settings.normalize_advantage)
+            settings.warn_of_truncated_batch(self.n_envs)
+        if settings.fixed_std is not None and "log_std_init" in self.policy_kwargs:
+            raise ValueError("fixed_std cannot combine with policy_kwargs' log_std_init")
+        check_policy_kind(self.policy_class, self._policy_kind)
         space, requested = self.observation_space, self._requested_device
         self.device = own_device(
             get_device(choose_device(requested, self.policy_class, self.policy_kwargs, self.engine, space))
         )
-        check_policy_kind(self.policy_class, self._policy_kind)
-        self._build_policy_and_buffer()
-        check_combinations(self)
-        self._hold_std()
-        set_up(self.extensions, self)
-        if self.seed is not None:
-            self._streams.capture(self.device)  # past the draws that initialised the weights
-        self.clip_range = FloatSchedule(self.clip_range)
-        if self.clip_range_vf is not None:
-            self.clip_range_vf = FloatSchedule(self.clip_range_vf)
-        self._choose_engine(self.rollout_buffer)
+        with self.trainer.streams.seeding(self.seed, self.device):
+            self._build_policy_and_buffer()
+            self.trainer.set_up(self, settings)
 
     def _build_policy_and_buffer(self) -> None:
         super()._setup_model()
@@ -277,46 +317,17 @@ class PPOVariant(PersistentAlgorithm):
             check_batch("observation", self._last_obs, self.num_timesteps)
         return prepared
 
-    @property
-    def _n_ranks(self) -> int:
-        return self._team.ranks.size if self._team else 1
-
-    def _before_acting(self) -> None:
-        self._hold_std()
-        for extension in self.extensions:
-            extension.before_rollout(self.policy)
-
-    def _hold_std(self) -> None:
-        if self.fixed_std is not None:
-            self.policy.log_std.requires_grad_(False).fill_(math.log(self.fixed_std))
-
-    def _choose_engine(self, buffer: RolloutBuffer) -> str:
-        has_auxiliary = any(isinstance(extension, AuxiliaryLoss) for extension in self.extensions)
-        return self._engines.choose(self.engine, self.policy, buffer, self._objective, has_auxiliary, self.verbose)
-
-    def _current_engine(self, buffer: RolloutBuffer) -> Engine:
-        return self._engines.get(self._choose_engine(buffer), self.policy)
-
-    def _set_budget(self, total_budget: int | None, reset_num_timesteps: bool) -> None:
-        under_way = self._total_budget is not None and self.num_timesteps < self._total_budget
-        if total_budget is None:
-            self._total_budget = self._total_budget if under_way and not reset_num_timesteps else None
-            return
-        if reset_num_timesteps and under_way and self.num_timesteps and total_budget == self._total_budget:
-            warnings.warn(
-                "This call restarts the timesteps and schedules: pass reset_num_timesteps=False to continue the run",
-                stacklevel=3,
-            )
-        self._total_budget = check_number("total_budget", total_budget, POSITIVE)
-
-    def _progress_remaining_at(self, num_timesteps: int, total_timesteps: float) -> float:
-        total = self._total_budget or total_timesteps
-        return max(0.0, 1.0 - num_timesteps / total) if total else 1.0
-
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        self._current_progress_remaining = self._progress_remaining_at(num_timesteps, total_timesteps)
+        self._current_progress_remaining = self.trainer.progress_remaining(num_timesteps, total_timesteps)
 
-    def _align_objective(self) -> None:
-        """Tell the objective where the run will stand after one more rollout, at its next update."""
-        next_update = self.num_timesteps + self.n_steps * self.n_envs * self._n_ranks
-        self._objective.progress_remaining = self._progress_remaining_at(next_update, self._total_timesteps)
+    def _look_ahead(self) -> None:
+        self.trainer.look_ahead(self.num_timesteps, self.n_envs, self._total_timesteps)
+
+
+def _silence(callback: MaybeCallback) -> None:
+    """On ranks other than 0, SB3's own callbacks neither print nor write."""
+    for each in family_of(callback):
+        if isinstance(each, EvalCallback):
+            each.log_path, each.verbose = None, 0
+        elif isinstance(each, CheckpointCallback):
+            each.save_vecnormalize, each.verbose = False, 0

@@ -16,9 +16,8 @@ from stable_baselines3.common.utils import ConstantSchedule, get_device
 
 from sb3_ppo_variants.algorithms import archive, sb3_1
 from sb3_ppo_variants.algorithms.agent import Agent
-from sb3_ppo_variants.algorithms.devices import choose_device
+from sb3_ppo_variants.algorithms.building import build_policy, choose_device
 from sb3_ppo_variants.algorithms.persistence import MISSING_STATISTICS, lacks_statistics
-from sb3_ppo_variants.algorithms.policy_building import build_policy
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
 
 # All that building a policy takes. The rest of a model's data may be pickled code that does not load here.

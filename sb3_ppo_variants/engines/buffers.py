@@ -1,12 +1,14 @@
-"""Direct access to SB3's own rollout buffers, whose samples do not say which rows they came from."""
+"""Fills SB3's own rollout buffers directly, and reads them as a table of samples."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
-from sb3_ppo_variants.engines.stock import customisation, optional_classes
+from sb3_ppo_variants.customisation import customisation, optional_classes
+from sb3_ppo_variants.envs.actions import ActionLayout
 
 LSTM_FIELDS = ("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf")
 
@@ -67,46 +69,96 @@ def add_outputs(buffer: RolloutBuffer, actions: np.ndarray, values: np.ndarray, 
     buffer.log_probs[step] = log_probs
 
 
-def flatten(buffer: RolloutBuffer) -> int:
-    """Leave the buffer as its first ``get`` would, one row a sample, and return the number of rows."""
+def reset(buffer: RolloutBuffer, n_steps: int, observations: Any) -> None:
+    """Empty the buffer, for a rollout of this length that begins with these observations."""
+    buffer.buffer_size = n_steps
+    if shape := getattr(buffer, "hidden_state_shape", None):
+        buffer.hidden_state_shape = (n_steps, *shape[1:])  # type: ignore[attr-defined]
+    buffer.reset()
+    buffer.observations = _widened(buffer.observations, observations)
+    if ActionLayout(buffer.action_space).is_continuous:
+        buffer.actions = _widened(buffer.actions, np.empty(0, np.float32))
+
+
+def _widened(stored: Any, incoming: Any) -> Any:
+    """SB3's buffers use the spaces' dtypes, so an integer Box would truncate samples and normalised observations."""
+    if isinstance(stored, dict) and isinstance(incoming, dict):
+        return {key: _widened(array, incoming.get(key)) for key, array in stored.items()}
+    if isinstance(stored, np.ndarray) and isinstance(incoming, np.ndarray):
+        truncates = stored.dtype.kind != "f" and incoming.dtype.kind == "f"
+        return stored.astype(np.float32) if truncates else stored
+    return stored
+
+
+class Memory(NamedTuple):
+    """What a recurrent policy needs to take up a sequence at any row."""
+
+    episode_starts: np.ndarray
+    lstm_states: list[np.ndarray]  # in the order of LSTM_FIELDS, each (rows, layers, units)
+    steps_per_env: int  # each env's rows follow one another, in the order of time
+
+
+@dataclass(frozen=True)
+class SampleTable:
+    """What an update learns from, with a row for each sample."""
+
+    observations: np.ndarray | dict[str, np.ndarray]
+    actions: np.ndarray  # (rows, action dimensions)
+    columns: np.ndarray  # (4, rows) in float32: old values, old log-probabilities, advantages and returns
+    action_masks: np.ndarray | None = None
+    memory: Memory | None = None
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def in_order(self, batch_size: int) -> Iterator[np.ndarray]:
+        return _in_batches(np.arange(len(self)), batch_size)
+
+    def shuffled(self, batch_size: int, generator: np.random.Generator | None = None) -> Iterator[np.ndarray]:
+        """The rows of each minibatch. Without a generator, they are those that SB3's buffer would draw."""
+        if self.memory:  # the order of time is kept, and only the first row is drawn
+            first = generator.integers(len(self)) if generator else np.random.randint(len(self))
+            return _in_batches(np.roll(np.arange(len(self)), -first), batch_size)
+        return _in_batches((generator or np.random).permutation(len(self)), batch_size)
+
+
+def _in_batches(rows: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
+    rows = rows.astype(np.int64, copy=False)
+    return (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
+
+
+def samples_in(buffer: RolloutBuffer) -> SampleTable | RolloutBuffer:
+    """A user's own buffer stays as it is, since its ``get`` may do anything."""
+    if not is_stock(buffer):
+        return buffer
     if not buffer.full:
         raise ValueError(
             f"The rollout buffer holds {buffer.pos} of {buffer.buffer_size} steps: collect a rollout first"
         )
     if not buffer.generator_ready:
-        names = ["observations", "actions", "values", "log_probs", "advantages", "returns"]
-        names += ["action_masks"] if hasattr(buffer, "action_masks") else []
-        names += ["episode_starts", *LSTM_FIELDS] if is_recurrent(buffer) else []
-        for name in names:
-            field = getattr(buffer, name)
-            if name in LSTM_FIELDS:
-                field = field.swapaxes(1, 2)  # envs before layers
-            if isinstance(field, dict):
-                field.update({key: buffer.swap_and_flatten(array) for key, array in field.items()})
-            else:
-                setattr(buffer, name, buffer.swap_and_flatten(field))
-        buffer.generator_ready = True
-    return buffer.buffer_size * buffer.n_envs
+        _flatten(buffer)
+    n_rows, memory = buffer.buffer_size * buffer.n_envs, None
+    if is_recurrent(buffer):
+        memory = Memory(
+            buffer.episode_starts[:, 0], [getattr(buffer, name) for name in LSTM_FIELDS], buffer.buffer_size
+        )
+    numbers = (buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
+    columns = np.array([column.reshape(n_rows) for column in numbers], np.float32)
+    actions = buffer.actions.reshape(n_rows, -1)
+    return SampleTable(buffer.observations, actions, columns, getattr(buffer, "action_masks", None), memory)
 
 
-def per_sample_columns(buffer: RolloutBuffer) -> np.ndarray:
-    """Old values, old log-probabilities, advantages and returns of a flattened buffer, as ``(4, n_rows)``."""
-    n_rows = buffer.buffer_size * buffer.n_envs
-    columns = (buffer.values, buffer.log_probs, buffer.advantages, buffer.returns)
-    return np.array([column.reshape(n_rows) for column in columns], np.float32)
-
-
-def in_batches(rows: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
-    return (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
-
-
-def shuffled_batches(buffer: RolloutBuffer, batch_size: int) -> Iterator[np.ndarray]:
-    """The minibatches that the buffer's ``get`` would give from the same random state."""
-    n_rows = buffer.buffer_size * buffer.n_envs
-    # A recurrent buffer keeps the order of time, and only starts at a random row.
-    rows = (
-        np.roll(np.arange(n_rows), -np.random.randint(n_rows))
-        if is_recurrent(buffer)
-        else np.random.permutation(n_rows)
-    )
-    return in_batches(rows.astype(np.int64, copy=False), batch_size)
+def _flatten(buffer: RolloutBuffer) -> None:
+    """Leave the buffer as its first ``get`` would, with a row for each sample."""
+    names = ["observations", "actions", "values", "log_probs", "advantages", "returns"]
+    names += ["action_masks"] if hasattr(buffer, "action_masks") else []
+    names += ["episode_starts", *LSTM_FIELDS] if is_recurrent(buffer) else []
+    for name in names:
+        field = getattr(buffer, name)
+        if name in LSTM_FIELDS:
+            field = field.swapaxes(1, 2)  # envs before layers
+        if isinstance(field, dict):
+            field.update({key: buffer.swap_and_flatten(array) for key, array in field.items()})
+        else:
+            setattr(buffer, name, buffer.swap_and_flatten(field))
+    buffer.generator_ready = True

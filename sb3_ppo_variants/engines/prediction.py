@@ -12,9 +12,8 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ppo_variants.engines.fused.structure import stock_policy_classes
-from sb3_ppo_variants.engines.fused.support import why_not_acting
-from sb3_ppo_variants.engines.stock import hook_tables, methods_that_compute
+from sb3_ppo_variants.customisation import hook_tables, methods_that_compute
+from sb3_ppo_variants.engines.fused.support import stock_policy_classes, why_not_acting
 
 if TYPE_CHECKING:
     from sb3_ppo_variants.engines.fused.predictor import FusedPredictor

@@ -180,7 +180,7 @@ OBJECTIVES: dict[str, type[FormulaObjective]] = {
 
 def make_objective(objective: str | Objective, options: Mapping[str, Any] | None = None) -> Objective:
     """Build an objective from the model's ``objective`` and ``objective_kwargs`` arguments."""
-    options = check_options(options)
+    options = _check_options(options)
     if isinstance(objective, Objective):
         if options:
             raise ValueError(f"objective_kwargs={options!r} cannot apply to an objective object: give them to it")
@@ -202,7 +202,24 @@ def make_objective(objective: str | Objective, options: Mapping[str, Any] | None
     return objective_class(**options)
 
 
-def check_options(options: Any) -> Mapping[str, Any]:
+def pack_objective(objective: Objective) -> dict[str, Any]:
+    """A built-in objective as its name and current options, which are plain data. Any other stays an object."""
+    for name, objective_class in OBJECTIVES.items():
+        if type(objective) is objective_class:
+            return {"name": name, "options": objective.state_dict()}
+    return {"object": objective}
+
+
+def unpack_objective(
+    packed: Mapping[str, Any], objective: str | Objective | None = None, options: Mapping[str, Any] | None = None
+) -> Objective:
+    """The packed objective with the given changes. Its options and state carry over unless another is named."""
+    objective = packed.get("name") or packed["object"] if objective is None else objective
+    kept = packed["options"] if isinstance(objective, str) and objective == packed.get("name") else {}
+    return make_objective(objective, {**kept, **_check_options(options)})
+
+
+def _check_options(options: Any) -> Mapping[str, Any]:
     if options is not None and not isinstance(options, Mapping):
         raise ValueError(f"objective_kwargs must be a dict or None, got {options!r}")
     return options or {}

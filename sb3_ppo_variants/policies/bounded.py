@@ -3,16 +3,17 @@
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
+
+from sb3_ppo_variants.envs.actions import ActionLayout
 
 
 class BoundedMean:
     """Unlike ``squash_output``, this leaves the noise outside the tanh, so samples are still clipped for the env."""
 
     def _build(self: Any, lr_schedule: Any) -> None:
-        if not isinstance(self.action_space, spaces.Box):
+        if not ActionLayout(self.action_space).is_continuous:
             raise ValueError(f"{type(self).__name__} needs Box actions, got {self.action_space}")
         super()._build(lr_schedule)  # type: ignore[misc]
 

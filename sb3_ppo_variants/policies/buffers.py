@@ -8,14 +8,15 @@ import numpy as np
 from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
 from sb3_contrib.common.recurrent.type_aliases import RecurrentRolloutBufferSamples
 
-from sb3_ppo_variants.envs.masks import group_sizes
+from sb3_ppo_variants.envs.actions import ActionLayout
 
 Samples = namedtuple("Samples", [*RecurrentRolloutBufferSamples._fields, "action_masks"])  # type: ignore[misc]
 
 
 class _WithMasks:
     def reset(self: Any) -> None:
-        self.action_masks = np.ones((self.buffer_size, self.n_envs, sum(group_sizes(self.action_space))), np.float32)
+        width = sum(ActionLayout(self.action_space).mask_sizes)
+        self.action_masks = np.ones((self.buffer_size, self.n_envs, width), np.float32)
         super().reset()  # type: ignore[misc]
 
     def add(self: Any, *args: Any, action_masks: np.ndarray | None = None, **kwargs: Any) -> None:

@@ -18,12 +18,12 @@ from torch import nn
 from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.config.expressions import name_and_options
 from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
-from sb3_ppo_variants.engines.eager.distributions import Unvalidated
-from sb3_ppo_variants.engines.eager.sequences import can_step_by_cells, is_recurrent_policy, processing_with
-from sb3_ppo_variants.envs.masks import group_sizes
+from sb3_ppo_variants.envs.actions import ActionLayout
 from sb3_ppo_variants.envs.preprocessing import PLAIN, STAGES, parts_of
 from sb3_ppo_variants.errors import ConfigError, missing_extra
 from sb3_ppo_variants.files import Output
+from sb3_ppo_variants.policies.inspection import Unvalidated
+from sb3_ppo_variants.policies.recurrence import can_step_by_cells, is_recurrent_policy, processing_with
 from sb3_ppo_variants.runs.stored import StoredRun
 
 OPSET = 17
@@ -133,7 +133,7 @@ class _Graph(nn.Module):
             space.seed(rows)
             example[name] = np.array([space.sample() for _ in range(rows)], space.dtype)
         if self._masked:
-            example["action_masks"] = np.ones((rows, sum(group_sizes(self.policy.action_space))), bool)
+            example["action_masks"] = np.ones((rows, sum(ActionLayout(self.policy.action_space).mask_sizes)), bool)
         return example | {name: np.stack([state] * rows) for name, state in self._states.items()}
 
     def forward(self, *tensors: th.Tensor) -> tuple[th.Tensor, ...]:

@@ -13,16 +13,14 @@ from sb3_ppo_variants.algorithms.saved_model import SavedModel
 from sb3_ppo_variants.config.config_file import ConfigFile
 from sb3_ppo_variants.config.resolve import resolve_entry
 from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
-from sb3_ppo_variants.engines.eager.sequences import is_recurrent_policy
-from sb3_ppo_variants.envs.masks import takes_masks
+from sb3_ppo_variants.envs.actions import takes_masks
 from sb3_ppo_variants.envs.normalizer import normalizers_in
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.objectives import AdaptiveKL
+from sb3_ppo_variants.policies.recurrence import is_recurrent_policy
 from sb3_ppo_variants.runs.evaluation import check_spaces
 from sb3_ppo_variants.runs.stored import StoredRun
-from sb3_ppo_variants.training.extensions.auxiliary import AuxiliaryLoss
-from sb3_ppo_variants.training.extensions.registry import load_states, name_of
-from sb3_ppo_variants.training.returns import ReturnScale
+from sb3_ppo_variants.training.extensions.builtin import name_of
 
 # What the weights were trained for, and so cannot come from another config.
 _ARCHITECTURE = ("policy", "policy_kwargs", "use_sde", "normalize", "frame_stack")
@@ -137,14 +135,15 @@ def _inherit_kl_coef(objective: AdaptiveKL, saved: SavedModel, parents_config: R
 
 
 def _inherit_extras(model: PersistentAlgorithm, saved: SavedModel) -> list[str]:
-    model._return_scale = ReturnScale(*saved.extras.get("return_scale", ()))  # it belongs to the critic's weights
-    model._hold_std()
-    states = saved.extras.get("extension_states", [])
-    auxiliary = [each for each in model.extensions if isinstance(each, AuxiliaryLoss)]
+    """What belongs to the parent's weights: the scale of the critic's outputs, and any auxiliary network."""
+    trainer = model.trainer
+    names = [name_of(extension) for extension in trainer.extensions if extension.terms()]
+    states = [state for state in saved.extras.get("extension_states", []) if state["name"] in names]
     with blamed_on("The parent"):
-        load_states([*auxiliary], states)
+        trainer.load_state_dict({"return_scale": saved.extras.get("return_scale"), "extension_states": states})
+    trainer.hold_std(model.policy)
     theirs = {state["name"] for state in states}
-    return [f"{name}: " + ("the parent's network" if name in theirs else "new") for name in map(name_of, auxiliary)]
+    return [f"{name}: " + ("the parent's network" if name in theirs else "new") for name in names]
 
 
 def _inherit_moments(model: BaseAlgorithm, saved: SavedModel) -> str:

@@ -33,8 +33,8 @@ def check_step(observations: Any, rewards: np.ndarray, timestep: int) -> None:
     check_batch("reward", rewards, timestep)
 
 
-def check_minibatch(loss: float, stats: MinibatchStats, timestep: int) -> None:
-    if not math.isfinite(loss):
+def check_minibatch(stats: MinibatchStats, timestep: int) -> None:
+    if not math.isfinite(stats.loss):
         parts = f"policy {stats.policy_loss:g}, value {stats.value_loss:g}, entropy {stats.entropy_loss:g}"
         raise NonFiniteError("loss", timestep, f"its parts are {parts}; {_likely_cause(stats)}")
     if not math.isfinite(stats.gradient_norm):

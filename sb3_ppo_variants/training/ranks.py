@@ -107,9 +107,10 @@ class Ranks:
 
     @cached_property
     def _on_gpus(self) -> Any:
-        """NCCL refuses two ranks on one GPU, and gloo takes CUDA tensors too."""
-        gpus = self.gather(str(th.cuda.get_device_properties().uuid))
-        return dist.new_group(backend="nccl", timeout=_timeout()) if len(set(gpus)) == self.size else self._on_cpu
+        """gloo takes CUDA tensors too. NCCL is faster, but refuses two ranks on one GPU, and some builds lack it."""
+        gpus = self.gather(str(th.cuda.get_device_properties().uuid) if dist.is_nccl_available() else None)
+        use_nccl = None not in gpus and len(set(gpus)) == self.size
+        return dist.new_group(backend="nccl", timeout=_timeout()) if use_nccl else self._on_cpu
 
 
 @cache

@@ -2,19 +2,21 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from sb3_ppo_variants.engines.buffers import is_recurrent
+from sb3_ppo_variants.engines.buffers import is_recurrent, samples_in
 from sb3_ppo_variants.engines.interface import Critic, Learner, Observations
 from sb3_ppo_variants.envs.observations import map_arrays
+from sb3_ppo_variants.policies.recurrence import LstmStates
 from sb3_ppo_variants.training.finite import check_batch
 from sb3_ppo_variants.training.ranks import Ranks
+from sb3_ppo_variants.training.settings import Settings
 
-RECOMPUTATIONS = ("returns", "gae")
 _EPSILON = 1e-8
 
 
@@ -35,40 +37,55 @@ UNSCALED = ReturnScale()
 
 
 class Timeout(NamedTuple):
+    """An episode that a time limit cut short, and that would have gone on."""
+
     step: int
     env: int
     observation: Observations
-    lstm_states: Any
+    lstm_states: LstmStates
     value: float  # in units of return
 
 
 class RolloutEnds:
     """The states after a rollout's last step and after its time-outs, whose values stand for the rewards to come."""
 
-    def __init__(self, gamma: float, scale: ReturnScale, keep_timeouts: bool) -> None:
-        self._gamma, self._scale, self._keep_timeouts = gamma, scale, keep_timeouts
+    def __init__(self, buffer: RolloutBuffer, settings: Settings, scale: ReturnScale) -> None:
+        self._buffer, self._gamma, self._scale = buffer, settings.gamma, scale
         self._timeouts: list[Timeout] = []
+        #: Whether it keeps what ``estimate_again`` needs.
+        self.keeps_timeouts = settings.recompute_advantage == "gae"
 
-    def bootstrap(
-        self, critic: Critic, info: dict[str, Any], step: int, env: int, lstm_states: Any, timestep: int
-    ) -> Timeout | None:
-        """For an episode that has ended. One that was cut short by a time limit would have gone on."""
-        final = info.get("terminal_observation")
-        if final is None or not info.get("TimeLimit.truncated", False):
-            return None
-        check_batch("observation", map_arrays(lambda x: np.asarray(x)[None], final), timestep, first_env=env)
-        value = self._scale.to_returns(critic.terminal_value(final, env, lstm_states))
-        timeout = Timeout(step, env, final, lstm_states, value)
-        if self._keep_timeouts:
-            self._timeouts.append(timeout._replace(observation=copy.deepcopy(final)))
-        return timeout
+    def timeouts(
+        self,
+        critic: Critic,
+        ended: Sequence[int],
+        infos: list[dict[str, Any]],
+        step: int,
+        lstm_states: LstmStates,
+        timestep: int,
+    ) -> list[Timeout]:
+        """Those among the envs whose episodes have just ended."""
+        found = []
+        for env in ended:
+            final = infos[env].get("terminal_observation")
+            if final is not None and infos[env].get("TimeLimit.truncated", False):
+                check_batch("observation", map_arrays(lambda x: np.asarray(x)[None], final), timestep, first_env=env)
+                value = self._scale.to_returns(critic.terminal_value(final, env, lstm_states))
+                found.append(Timeout(step, env, final, lstm_states, value))
+        if self.keeps_timeouts:
+            self._timeouts += [timeout._replace(observation=copy.deepcopy(timeout.observation)) for timeout in found]
+        return found
 
-    def finish(
-        self, critic: Critic, buffer: RolloutBuffer, observations: Observations, dones: np.ndarray, lstm_states: Any
-    ) -> th.Tensor:
+    def bootstrapped(self, rewards: np.ndarray, timeouts: list[Timeout]) -> np.ndarray:
+        rewards = rewards.copy()  # the array is the env's
+        for timeout in timeouts:
+            rewards[timeout.env] += self._gamma * timeout.value
+        return rewards
+
+    def finish(self, critic: Critic, observations: Observations, dones: np.ndarray, states: LstmStates) -> th.Tensor:
         """Fill the buffer's advantages and returns, with its values in units of return. Gives the last values."""
-        self._last = (observations, dones, lstm_states)
-        return self._estimate(critic, buffer, self._scale)
+        self._last = (map_arrays(np.ndarray.copy, observations), dones.copy(), states)
+        return self._estimate(critic, self._buffer, self._scale)
 
     def estimate_again(
         self, learner: Learner, buffer: RolloutBuffer, scale: ReturnScale
@@ -99,11 +116,9 @@ class RolloutEnds:
 
 
 class Targets:
-    """The advantages and returns of one update, in the critic's units.
+    """The samples of one update, with their advantages and returns in the critic's units.
 
     :param scale: The scale that the critic has learnt so far
-    :param standardize: Whether to take a new one from this rollout's returns, on all ranks
-    :param recompute: One of ``RECOMPUTATIONS``, or None
     """
 
     def __init__(
@@ -111,29 +126,30 @@ class Targets:
         buffer: RolloutBuffer,
         ends: RolloutEnds | None,
         scale: ReturnScale,
-        standardize: bool,
-        recompute: str | None,
+        settings: Settings,
         ranks: Ranks | None,
     ) -> None:
-        if recompute == "gae" and ends is None:
+        self._recompute = settings.recompute_advantage
+        if self._recompute == "gae" and ends is None:
             raise ValueError('recompute_advantage="gae" needs a rollout that this model has collected')
-        self.buffer, self._ends, self._recompute = buffer, ends, recompute
-        self.scale = _scale_of(buffer.returns, ranks) if standardize else UNSCALED
+        self.scale = _scale_of(buffer.returns, ranks) if settings.standardize_returns else UNSCALED
         if self.scale != UNSCALED or scale != UNSCALED:
             # The model's own buffer stays in units of return, and as it was collected.
-            self.buffer = copy.copy(buffer)
-            self.buffer.observations = map_arrays(np.asarray, buffer.observations)  # a dict is flattened in place
-            self.buffer.values = scale.to_values(buffer.values)
-            self.buffer.returns = self.scale.to_values(buffer.returns)
-            self.buffer.advantages = buffer.advantages / self.scale.std
+            buffer = copy.copy(buffer)
+            buffer.observations = map_arrays(np.asarray, buffer.observations)  # a dict is flattened in place
+            buffer.values = scale.to_values(buffer.values)
+            buffer.returns = self.scale.to_values(buffer.returns)
+            buffer.advantages = buffer.advantages / self.scale.std
+        self._buffer, self._ends = buffer, ends
+        self.samples, self.n_samples = samples_in(buffer), buffer.buffer_size * buffer.n_envs
 
     def refresh(self, learner: Learner, epoch: int) -> None:
         """Called before each epoch."""
         if self._recompute == "returns":
-            returns = self.buffer.returns.ravel()
+            returns = self._buffer.returns.ravel()
             learner.set_targets(returns - learner.current_values(), returns)
-        elif self._recompute == "gae" and epoch and self._ends:
-            learner.set_targets(*self._ends.estimate_again(learner, self.buffer, self.scale))
+        elif self._recompute == "gae" and epoch and self._ends and self._ends.keeps_timeouts:
+            learner.set_targets(*self._ends.estimate_again(learner, self._buffer, self.scale))
 
 
 def _scale_of(returns: np.ndarray, ranks: Ranks | None) -> ReturnScale:

@@ -34,7 +34,7 @@ BAD = [
     ({"learning_rate": -0.1}, "learning_rate .* got -0.1"),
     ({"learning_rate": "3e-4"}, "learning_rate .* got '3e-4'"),
     ({"clip_range": -0.2}, "clip_range .* got -0.2"),
-    ({"clip_range_vf": 0}, "clip_range_vf .* None .* got 0"),
+    ({"clip_range_vf": 0}, "clip_range_vf .* > 0 .* got 0. None is valid"),
     ({"ent_coef": float("nan")}, "ent_coef .* got nan"),
     ({"gamma": 1.5}, r"gamma must be a number in \[0, 1\], got 1.5"),
     ({"gae_lambda": -1}, "gae_lambda .* got -1"),

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -16,6 +17,7 @@ from torch.nn.utils import parametrizations
 from sb3_ppo_variants import PPOVariant
 from tests.helpers import (
     Calls,
+    NoiseEnv,
     assert_identical,
     assert_same_training_state,
     collect,
@@ -190,8 +192,9 @@ def test_indices_outside_their_space_are_refused_before_any_kernel_reads_them():
     model.rollout_buffer.actions[5] = 4
     with pytest.raises(ValueError, match=r"action \[4\.\] is outside its space"):
         model.train()
+    lying = gym.wrappers.TransformObservation(NoiseEnv(observation_space=spaces.Discrete(3)), lambda x: x - 1, None)
     with pytest.raises(ValueError, match=r"observation \[.*\] is outside its space"):
-        small_model(noise_env(observation=spaces.Discrete(3, start=-1))).learn(64)
+        small_model(lying).learn(64)
 
 
 def test_the_default_call_is_fused_and_on_the_cpu():

@@ -1,6 +1,7 @@
 """The two engines agree, sample from the policy, and repeat themselves."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -111,9 +112,13 @@ def test_a_fused_rollout_holds_the_policys_own_outputs(case, n_envs):
 
 @pytest.mark.parametrize("n_envs", [1, 3])
 def test_gsde_acts_as_sb3_does_from_the_same_matrices(n_envs):
-    # With a callback, both draw their matrices through the policy.
+    def same_matrices(callback):
+        th.manual_seed(callback.n_calls)
+        callback.model.policy.reset_noise(n_envs)
+
+    callback = partial(Calls, same_matrices, on_rollout_start=same_matrices)
     ours, theirs = (
-        small_model(noise_env("box", n_envs=n_envs), algorithm=algorithm, **SDE).learn(32 * n_envs, Calls())
+        small_model(noise_env("box", n_envs=n_envs), algorithm=algorithm, use_sde=True).learn(32 * n_envs, callback())
         for algorithm in (PPOVariant, PPO)
     )
     assert ours.active_engine == "fused"

@@ -9,7 +9,8 @@ from sb3_ppo_variants.engines.fused import layout
 from sb3_ppo_variants.engines.fused.kernels import elementary, losses
 from sb3_ppo_variants.engines.interface import MinibatchStats
 from sb3_ppo_variants.objectives import formulas
-from sb3_ppo_variants.training.extensions import trust_region
+from sb3_ppo_variants.training.extensions.builtin import KLAdaptiveRate
+from tests.helpers import small_model
 
 compiled_policy_terms = numba.njit(losses.policy_terms)
 compiled_value_terms = numba.njit(losses.value_terms)
@@ -87,9 +88,9 @@ def test_values_worked_out_by_hand(path, formula, inputs, expected):
     ],
 )
 def test_the_kl_adapted_rate_by_hand(rate, kl, expected):
-    controller = trust_region.KLAdaptiveRate()
-    controller.rate = rate
-    assert controller.actor_rate(1.0, MinibatchStats(*[0.0] * 8)._replace(kl=kl)) == pytest.approx(expected)
+    controller = KLAdaptiveRate()
+    controller.setup(None, small_model(learning_rate=rate).settings)
+    assert controller.actor_rate(rate, MinibatchStats(*[0.0] * 10)._replace(kl=kl)) == pytest.approx(expected)
 
 
 def clamped(value, old, target):

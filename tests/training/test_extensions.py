@@ -176,16 +176,16 @@ def test_the_adaptive_rate_written_out(engine):
             noise_env("box"),
             engine=engine,
             extensions="kl_adaptive_lr",
-            **WHOLE_BATCH | {"n_epochs": 6, "learning_rate": 3e-3},
+            **WHOLE_BATCH | {"n_epochs": 10, "learning_rate": 1e-3},
         )
     )
-    policy, rate, rates = copy.deepcopy(model.policy), 3e-3, []
+    policy, rate, rates = copy.deepcopy(model.policy), 1e-3, []
     obs, actions, old, advantages, returns = rows_of(
         model.rollout_buffer, "observations", "actions", "log_probs", "advantages", "returns"
     )
     with th.no_grad():
         before = copy.deepcopy(policy.get_distribution(obs).distribution)
-    for _ in range(6):
+    for _ in range(10):
         values, log_probs, _ = policy.evaluate_actions(obs, actions)
         kl = kl_divergence(before, policy.action_dist.distribution).sum(1).mean()
         rates.append(rate := rate / 1.5 if kl > 0.02 else rate * 1.5 if kl < 0.005 else rate)

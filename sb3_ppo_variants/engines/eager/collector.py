@@ -1,26 +1,47 @@
-"""Acting with the policy's own ``forward``, and storing with the buffer's own ``add``."""
+"""Acting with the policy's own ``forward`` and ``predict_values``, and storing with the buffer's own ``add``."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 
+from sb3_ppo_variants.customisation import customisation
 from sb3_ppo_variants.engines import buffers
-from sb3_ppo_variants.engines.actions import action_converter
-from sb3_ppo_variants.engines.eager.critic import TorchCritic
-from sb3_ppo_variants.engines.eager.distributions import Unvalidated, describe, inner_distribution
+from sb3_ppo_variants.engines.eager.distributions import describe, inner_distribution
+from sb3_ppo_variants.engines.eager.evaluation import acting_mode
 from sb3_ppo_variants.engines.eager.graphs import WORTH_CAPTURING, Replay, can_capture
-from sb3_ppo_variants.engines.eager.images import image_layout
-from sb3_ppo_variants.engines.eager.minibatches import as_starts, to_device
-from sb3_ppo_variants.engines.eager.sequences import can_step_by_cells, processing_with, step_by_cells
+from sb3_ppo_variants.engines.eager.minibatches import as_starts, image_layout, to_device
 from sb3_ppo_variants.engines.interface import Observations, Outputs
-from sb3_ppo_variants.engines.stock import customisation
+from sb3_ppo_variants.envs.actions import ActionLayout
 from sb3_ppo_variants.envs.observations import map_arrays
+from sb3_ppo_variants.policies.inspection import Unvalidated
+from sb3_ppo_variants.policies.recurrence import LstmStates, can_step_by_cells, processing_with, step_by_cells
+
+
+class TorchCritic:
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        self._policy: Any = policy
+        self._device = policy.device
+
+    def values(self, observations: Observations, episode_starts: np.ndarray, lstm_states: LstmStates) -> th.Tensor:
+        memory = () if lstm_states is None else (lstm_states.vf, as_starts(episode_starts, self._device))
+        with acting_mode(self._policy):
+            return self._policy.predict_values(to_device(observations, self._device), *memory)
+
+    def terminal_value(self, observation: Observations, env: int, lstm_states: LstmStates) -> float:
+        memory: tuple[Any, ...] = ()
+        if lstm_states is not None:
+            state = tuple(part[:, env : env + 1].contiguous() for part in lstm_states.vf)
+            memory = state, as_starts(np.zeros(1), self._device)
+        with acting_mode(self._policy):
+            return self._policy.predict_values(self._policy.obs_to_tensor(observation)[0], *memory).item()
+
+    def compute_advantages(self, buffer: RolloutBuffer, last_values: th.Tensor, dones: np.ndarray) -> None:
+        buffer.compute_returns_and_advantage(last_values=last_values, dones=dones)
 
 
 class TorchCollector:
@@ -28,22 +49,26 @@ class TorchCollector:
         self._policy: Any = policy
         self._by_cells = buffers.is_recurrent(buffer) and can_step_by_cells(policy)
         self._buffer = buffer
-        self._device = policy.device
+        self._device, self._actions = policy.device, ActionLayout(policy.action_space)
         # Callbacks and other buffers expect tensors on the policy's device.
         self._as_arrays = not watched and customisation(buffer, buffers.feed_forward_classes()) is None
         self._on_cuda = self._device.type == "cuda"
         # On CUDA, a discrete draw from NaNs kills the context and the weights with it: there the checks must stay.
-        keep_checks = self._on_cuda and not isinstance(policy.action_space, spaces.Box)
+        keep_checks = self._on_cuda and not self._actions.is_continuous
         self._validation: AbstractContextManager[None] = nullcontext() if keep_checks else Unvalidated()
-        self._to_env_actions = action_converter(policy)
+        self._to_env_actions = self._actions.converter(policy)
         self.critic = TorchCritic(policy)
         self._arrange = image_layout(policy)
         self._graphed = self._as_arrays and buffer.buffer_size >= WORTH_CAPTURING and can_capture(policy)
         self._replay: Replay | None = None
 
     def act(
-        self, observations: Observations, episode_starts: np.ndarray, action_masks: Any, lstm_states: Any
-    ) -> tuple[np.ndarray, Any]:
+        self,
+        observations: Observations,
+        episode_starts: np.ndarray,
+        action_masks: np.ndarray | None,
+        lstm_states: LstmStates,
+    ) -> tuple[np.ndarray, LstmStates]:
         if self._graphed:
             return self._act_by_replay(observations), None
         tensors = self._arrange(to_device(observations, self._device))
@@ -76,15 +101,15 @@ class TorchCollector:
         observations: Any,
         rewards: np.ndarray,
         episode_starts: np.ndarray,
-        action_masks: Any,
-        lstm_states: Any,
+        action_masks: np.ndarray | None,
+        lstm_states: LstmStates,
     ) -> None:
         if self._as_arrays:
             buffers.add_outputs(self._buffer, *self._outputs)
             buffers.add(self._buffer, observations, rewards, episode_starts, action_masks)
             return
         actions, values, log_probs = self._outputs
-        if isinstance(self._buffer.action_space, spaces.Discrete):
+        if self._actions.is_index:
             actions = actions.reshape(-1, 1)
         carried = {"action_masks": action_masks, "lstm_states": lstm_states}
         given = {name: value for name, value in carried.items() if value is not None}
@@ -105,11 +130,8 @@ class TorchCollector:
         table = self._replay(tensors).cpu().numpy()
         if not np.isfinite(table[:, 1:]).all():
             raise FloatingPointError
-        space = self._buffer.action_space
-        actions = table[:, 3:].astype(
-            np.int64 if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else table.dtype
-        )
-        self._outputs = actions.reshape(-1, *(space.shape or ())), table[:, :1], table[:, 1]
+        actions = table[:, 3:].astype(self._actions.dtype).reshape(-1, *self._actions.shape)
+        self._outputs = actions, table[:, :1], table[:, 1]
         return self._to_env_actions(self._outputs[0])
 
     def _guarded_forward(self, observations: PyTorchObs) -> th.Tensor:

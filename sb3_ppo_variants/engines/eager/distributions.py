@@ -10,17 +10,6 @@ from torch.nn.functional import logsigmoid
 _LOWEST_LOG_PROB = -1e30
 
 
-class Unvalidated:
-    """Turns off torch's argument checks, each a host sync, while the engine's own finiteness checks stand in."""
-
-    def __enter__(self) -> None:
-        self._was_on = td.Distribution._validate_args
-        td.Distribution.set_default_validate_args(False)
-
-    def __exit__(self, *_: object) -> None:
-        td.Distribution.set_default_validate_args(self._was_on)
-
-
 class Discrete(NamedTuple):
     """Independent discrete choices. ``log_probs`` has one column for each outcome of each choice."""
 

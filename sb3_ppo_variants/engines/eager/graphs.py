@@ -10,7 +10,7 @@ from stable_baselines3.common import distributions, policies, torch_layers
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from sb3_ppo_variants.engines.stock import customisation, has_gradient_hooks, is_intercepted
+from sb3_ppo_variants.customisation import customisation, has_gradient_hooks, is_intercepted
 from sb3_ppo_variants.policies import bounded
 
 #: Calls below which capturing costs more than replaying saves.

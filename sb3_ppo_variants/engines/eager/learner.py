@@ -1,40 +1,51 @@
 """Gradients by autograd, and steps by the policy's own optimizer."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_ppo_variants.engines.eager import evaluation
-from sb3_ppo_variants.engines.eager.batch import Batch
-from sb3_ppo_variants.engines.eager.critic import TorchCritic
+from sb3_ppo_variants.engines.eager.collector import TorchCritic
 from sb3_ppo_variants.engines.eager.distributions import ActionDistribution
-from sb3_ppo_variants.engines.eager.images import image_layout
+from sb3_ppo_variants.engines.eager.evaluation import FrozenPolicy, acting_mode
+from sb3_ppo_variants.engines.eager.graphs import Replay
 from sb3_ppo_variants.engines.eager.minibatches import Minibatch, Minibatches
 from sb3_ppo_variants.engines.eager.optimizer import Stepper
-from sb3_ppo_variants.engines.eager.ownership import split_parameters
-from sb3_ppo_variants.engines.eager.reference import ReferencePolicy, acting_mode
 from sb3_ppo_variants.engines.interface import MinibatchStats, Rates
-from sb3_ppo_variants.engines.parts import ACTOR, BOTH, CRITIC
-from sb3_ppo_variants.objectives.loss import ADVANTAGE_EPSILON, Loss
+from sb3_ppo_variants.objectives.loss import (
+    ACTOR,
+    ADVANTAGE_EPSILON,
+    BOTH,
+    CRITIC,
+    OLD_POLICY,
+    Batch,
+    Comparison,
+    Loss,
+    Reference,
+    Term,
+)
+from sb3_ppo_variants.policies.inspection import split_parameters
+
+_MEANS = MinibatchStats._fields[:-1]
+_NO_MODES = th.empty(0)
 
 
 class TorchLearner:
-    def __init__(self, policy: ActorCriticPolicy, buffer: RolloutBuffer, loss: Loss, batch_size: int) -> None:
-        self._policy = policy
-        self._loss = loss
+    def __init__(self, policy: ActorCriticPolicy, minibatches: Minibatches, loss: Loss) -> None:
+        self._policy, self._minibatches, self._loss = policy, minibatches, loss
         self._parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         self._stepper = Stepper(policy.optimizer)
-        self._minibatches = Minibatches(buffer, policy.device, batch_size, image_layout(policy))
-        self._reference: ReferencePolicy | None = None
+        self._references: dict[Reference, FrozenPolicy] = {}
         self.critic = TorchCritic(policy)
 
-    def fix_reference(self) -> None:
-        self._reference = ReferencePolicy(self._policy, self._minibatches, self._loss.needs_kl)
+    def record_reference(self, reference: Reference) -> None:
+        needs_kl = any(term.needs_kl for term in self._loss.terms if term.reference is reference)
+        self._references[reference] = FrozenPolicy(self._policy, self._minibatches, needs_kl)
 
     def minibatches(self) -> Iterator[Minibatch]:
         return self._minibatches.shuffled()
@@ -47,45 +58,28 @@ class TorchLearner:
 
     def loss_and_means(self, minibatch: Minibatch, parts: int) -> tuple[th.Tensor, th.Tensor]:
         """The means are in ``MinibatchStats``' order, without the norm."""
-        loss, policy = self._loss, self._policy
-        reference_log_prob, old = self._reference.outputs(minibatch) if self._reference else (None, None)
-        if loss.needs_kl or loss.auxiliary:
-            (values, log_prob, entropy), holder = evaluation.evaluate_with_holder(policy, minibatch)
-        else:
-            values, log_prob, entropy = evaluation.evaluate(policy, minibatch)
-        values = values.flatten()
-        advantages = weighted = minibatch.advantages
-        if loss.normalize_advantage and len(advantages) > 1:
-            std, mean = th.std_mean(advantages)
-            advantages = weighted = (advantages - mean) / (std + ADVANTAGE_EPSILON)
-        log_ratio = log_prob - minibatch.old_log_prob
-        ratio = acting_ratio = log_ratio.exp()
-        if loss.moved_reference and reference_log_prob is not None:
-            ratio = (log_prob - reference_log_prob).exp()
-            weighted = advantages * (reference_log_prob - minibatch.old_log_prob).exp()
+        terms = [term for term in self._loss.terms if term.part & parts]
+        # The references come first, since each call of the policy overwrites its distribution.
+        outputs = {OLD_POLICY: (minibatch.old_log_prob, None)} | {
+            reference: frozen.outputs(minibatch) for reference, frozen in self._references.items()
+        }
+        batch, distribution = self._forward(minibatch, terms)
 
-        nothing = policy_loss = value_loss = entropy_loss = auxiliary = th.zeros_like(ratio)
-        kl = self._kl(old, evaluation.distribution_in(holder, policy, minibatch)) if loss.needs_kl else nothing
-        if parts & ACTOR:
-            policy_loss = self._policy_loss(ratio, weighted, kl)
-            # Without a closed form, -log p estimates the entropy.
-            entropy_loss = (log_prob if entropy is None else -entropy).expand_as(ratio)
-        if parts & CRITIC:
-            value_loss, _ = loss.value_formula(values, minibatch.old_values, minibatch.returns, loss.clip_range_vf)
-        total = policy_loss.add(value_loss, alpha=loss.vf_coef).mean()
-        if loss.ent_coef:
-            total = total.add(entropy_loss.mean(), alpha=loss.ent_coef)
-        if loss.auxiliary and parts & ACTOR:
-            modes = evaluation.without_padding(holder.mode(), policy, minibatch)
-            batch = Batch(policy, *minibatch[:2], minibatch.returns, advantages, values, log_prob, modes)
-            auxiliary = th.stack([term(batch) for term in loss.auxiliary]).sum()
-            total = total + auxiliary
+        total = nothing = th.zeros_like(batch.log_probs)
+        measured: dict[str, th.Tensor] = {}
+        for term in terms:
+            log_probs, references_distribution = outputs[term.reference]
+            kl = _kl(term, references_distribution, distribution) if term.needs_kl else None
+            loss, measures = term.evaluate(batch, Comparison(log_probs, kl))
+            total = total.add(loss, alpha=term.weight)
+            for name, values in measures.items():
+                measured[name] = measured[name] + values if name in measured else values
 
+        measured["loss"] = total
         with th.no_grad():
-            clipped = (ratio - 1).abs() > loss.clip_range
-            value_clipped = (values - minibatch.old_values).abs() > loss.clip_range_vf
-            per_sample = [policy_loss, value_loss, entropy_loss, acting_ratio - 1 - log_ratio, clipped, value_clipped]
-            return total, th.stack([*per_sample, kl, auxiliary.expand_as(ratio)]).mean(1)
+            rows = [measured.get(name, nothing) for name in _MEANS]
+            means = th.stack([row if row.shape == total.shape else row.expand_as(total) for row in rows]).mean(1)
+        return total.mean(), means
 
     def gradients(self, parts: int) -> list[th.Tensor]:
         return [parameter.grad for parameter in self._parameters_of(parts) if parameter.grad is not None]
@@ -93,8 +87,7 @@ class TorchLearner:
     def read_stats(self, parts: int) -> MinibatchStats:
         self._gradients = self.gradients(parts) or [self._means.new_zeros(1)]
         norm = th.linalg.vector_norm(th.stack(th._foreach_norm(self._gradients)), dim=0, keepdim=True)
-        *means, auxiliary_loss, gradient_norm = th.cat([self._means, norm]).tolist()
-        return MinibatchStats._make([*means, gradient_norm, auxiliary_loss])
+        return MinibatchStats._make(th.cat([self._means, norm]).tolist())
 
     def apply_step(self, parts: int, gradient_scale: float, rates: Rates | None) -> None:
         if gradient_scale < 1:
@@ -108,13 +101,15 @@ class TorchLearner:
                 if parts & part:
                     self._stepper.step_part(self._parameters_of(BOTH ^ part), rate)
 
-    def mean_kl(self) -> float:
-        assert self._reference is not None
+    def finish_steps(self) -> None:
+        """Each step is done, or queued on the device, when ``apply_step`` returns."""
+
+    def mean_kl(self, term: Term) -> float:
         kls = []
         with acting_mode(self._policy):
             for minibatch in self._minibatches.in_order():
-                _, old = self._reference.outputs(minibatch)
-                kls.append(self._kl(old, evaluation.evaluate_with_distribution(self._policy, minibatch)[1]))
+                _, old = self._references[term.reference].outputs(minibatch)
+                kls.append(_kl(term, old, evaluation.evaluate_with_distribution(self._policy, minibatch)[1]))
         return th.cat(kls).mean().item()
 
     def current_values(self) -> np.ndarray:
@@ -125,18 +120,23 @@ class TorchLearner:
     def set_targets(self, advantages: np.ndarray, returns: np.ndarray) -> None:
         self._minibatches.set_targets(advantages, returns)
 
-    def _kl(self, old: ActionDistribution, new: ActionDistribution) -> th.Tensor:
-        return new.kl_to(old) if self._loss.objective.reverse_kl else old.kl_to(new)
-
-    def _policy_loss(self, ratio: th.Tensor, advantages: th.Tensor, kl: th.Tensor) -> th.Tensor:
-        objective = self._loss.objective
-        policy_loss = objective.loss(ratio, advantages, kl if objective.needs_kl else None)
-        if getattr(policy_loss, "shape", None) != ratio.shape:
-            raise ValueError(
-                f"{type(objective).__name__}.loss must return one value a sample, a tensor of shape "
-                f"{tuple(ratio.shape)}, got {getattr(policy_loss, 'shape', policy_loss)!r}"
-            )
-        return policy_loss
+    def _forward(self, minibatch: Minibatch, terms: list[Term]) -> tuple[Batch, ActionDistribution]:
+        """The distribution is None unless a term needs a KL."""
+        policy, distribution, modes = self._policy, None, _NO_MODES
+        needs_kl, needs_mode = any(term.needs_kl for term in terms), any(term.needs_mode for term in terms)
+        if needs_kl or needs_mode:
+            (values, log_probs, entropies), holder = evaluation.evaluate_with_holder(policy, minibatch)
+            distribution = evaluation.distribution_in(holder, policy, minibatch) if needs_kl else None
+            modes = evaluation.without_padding(holder.mode(), policy, minibatch) if needs_mode else modes
+        else:
+            values, log_probs, entropies = evaluation.evaluate(policy, minibatch)
+        advantages = minibatch.advantages
+        if self._loss.normalize_advantage and len(advantages) > 1:
+            std, mean = th.std_mean(advantages)
+            advantages = (advantages - mean) / (std + ADVANTAGE_EPSILON)
+        # Without a closed form, -log p estimates the entropy.
+        current = values.flatten(), log_probs, -log_probs if entropies is None else entropies, modes
+        return Batch(policy, *minibatch[:4], minibatch.returns, advantages, *current), distribution
 
     def _parameters_of(self, parts: int) -> list[nn.Parameter]:
         return self._parameters if parts == BOTH else self._split[parts == CRITIC]
@@ -144,3 +144,40 @@ class TorchLearner:
     @cached_property
     def _split(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         return split_parameters(self._policy)
+
+
+def _kl(term: Term, reference: ActionDistribution, current: ActionDistribution) -> th.Tensor:
+    return current.kl_to(reference) if term.reverse_kl else reference.kl_to(current)
+
+
+class GraphedLearner(TorchLearner):
+    """Replays each minibatch's forward and backward pass as one CUDA graph.
+
+    A graph holds the update's coefficients as constants, so each update captures its own.
+    """
+
+    def __init__(self, policy: ActorCriticPolicy, minibatches: Minibatches, loss: Loss) -> None:
+        super().__init__(policy, minibatches, loss)
+        self._policy.action_dist.distribution = None  # type: ignore[assignment]
+        self._replays: dict[tuple[int, int], Replay] = {}
+
+    def minibatches(self) -> Iterator[Any]:
+        on_device = self._minibatches.observations_on_device is not None
+        return self._minibatches.shuffled_rows() if on_device else super().minibatches()
+
+    def compute_gradients(self, minibatch: Any, parts: int) -> None:
+        if not isinstance(minibatch, th.Tensor):
+            return super().compute_gradients(minibatch, parts)
+        if (key := (len(minibatch), parts)) not in self._replays:
+            self._replays[key] = Replay(partial(self._passes, parts), minibatch, minibatch.device)
+        self._means, gradients = self._replays[key](minibatch)
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient
+
+    def _passes(self, parts: int, rows: th.Tensor) -> tuple[th.Tensor, list[Any]]:
+        total, means = self.loss_and_means(self._minibatches.at_rows(rows), parts)
+        found = th.autograd.grad(total, self._parameters, allow_unused=True) if total.requires_grad else ()
+        # An autograd graph that lived on would tie the parameters to this stream.
+        self._policy.action_dist.distribution = None  # type: ignore[assignment]
+        gradients = [None if each is None else each.contiguous() for each in found]
+        return means, gradients or [None] * len(self._parameters)

@@ -1,19 +1,22 @@
-"""A rollout as minibatches of tensors: by row for stock buffers, and through ``get`` for any other."""
+"""Samples as minibatches of tensors: by row from a table, and through ``get`` from a user's own buffer."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_ppo_variants.engines import buffers
-from sb3_ppo_variants.engines.eager.sequences import Sequences, padding_for
+from sb3_ppo_variants.customisation import customisation, is_intercepted
+from sb3_ppo_variants.engines.buffers import Memory, SampleTable, is_recurrent
+from sb3_ppo_variants.envs.actions import ActionLayout
 from sb3_ppo_variants.envs.observations import bytes_in, map_arrays, take_rows
+from sb3_ppo_variants.policies.recurrence import Sequences, padding_for
 
-# Of a GPU's free memory, for the rollout. A larger one goes over a minibatch at a time.
+# Of a GPU's free memory, for the observations. More than that go over a minibatch at a time.
 _DEVICE_SHARE = 0.25
 
 
@@ -28,54 +31,44 @@ class Minibatch(NamedTuple):
     returns: th.Tensor
     action_masks: th.Tensor | None
     sequences: Sequences | None
-    rows: th.Tensor | None  # in the flattened buffer, where known
+    rows: th.Tensor | None  # of the table, if there is one
 
 
 class Minibatches:
-    """:param arrange: Applied to each minibatch's observations"""
-
-    def __init__(
-        self, buffer: RolloutBuffer, device: th.device, batch_size: int, arrange: Callable[[Any], Any]
-    ) -> None:
-        self._arrange = arrange
-        #: The whole rollout's, if they are on a GPU.
+    def __init__(self, samples: SampleTable | RolloutBuffer, policy: ActorCriticPolicy, batch_size: int) -> None:
+        self._samples: Any = samples
+        self._batch_size, self._arrange = batch_size, image_layout(policy)
+        self._device = device = policy.device
+        self._action_is_index = ActionLayout(policy.action_space).is_index
+        #: Without one, minibatches do not know their rows.
+        self.table = samples if isinstance(samples, SampleTable) else None
+        #: The whole table's, if they are on a GPU.
         self.observations_on_device: Any = None
-        self._buffer: Any = buffer
-        self._device = device
-        self._batch_size = batch_size
-        #: Whether minibatches know their rows.
-        self.indexed = buffers.is_stock(buffer)
-        if self.indexed:
-            self._n_rows = buffers.flatten(buffer)
-            self._columns = to_device(buffers.per_sample_columns(buffer), device)
-            self._actions = self._as_actions(to_device(buffer.actions.astype(np.float32, copy=False), device))
-            if (
-                device.type == "cuda"
-                and bytes_in(buffer.observations) < _DEVICE_SHARE * th.cuda.mem_get_info(device)[0]
-            ):
-                self.observations_on_device = to_device(buffer.observations, device)
+        if table := self.table:
+            self._columns = to_device(table.columns, device)
+            self._actions = self._as_actions(to_device(table.actions.astype(np.float32, copy=False), device))
+            if device.type == "cuda" and bytes_in(table.observations) < _DEVICE_SHARE * th.cuda.mem_get_info(device)[0]:
+                self.observations_on_device = to_device(table.observations, device)
 
     def shuffled(self) -> Iterator[Minibatch]:
-        if self.indexed:
-            return map(self._take, buffers.shuffled_batches(self._buffer, self._batch_size))
-        return map(self._from_samples, self._buffer.get(self._batch_size))
+        if self.table:
+            return map(self._take, self.table.shuffled(self._batch_size))
+        return map(self._from_samples, self._samples.get(self._batch_size))
 
     def in_order(self) -> Iterator[Minibatch]:
-        """Every sample once. A custom buffer chooses the order itself."""
-        if self.indexed:
-            return map(self._take, buffers.in_batches(np.arange(self._n_rows), self._batch_size))
-        return self.shuffled()
+        """Every sample once. A user's own buffer chooses the order itself."""
+        return map(self._take, self.table.in_order(self._batch_size)) if self.table else self.shuffled()
 
     def set_targets(self, advantages: np.ndarray, returns: np.ndarray) -> None:
         self._columns[2:] = to_device(np.array([advantages, returns], np.float32), self._device)
 
     def shuffled_rows(self) -> Iterator[th.Tensor]:
-        """One epoch's minibatches as rows, which go to the device together."""
-        rows = np.concatenate(list(buffers.shuffled_batches(self._buffer, self._batch_size)))
+        """One epoch's minibatches as rows of the table, which go to the device together."""
+        rows = np.concatenate(list(self._samples.shuffled(self._batch_size)))
         return iter(to_device(rows, self._device).split(self._batch_size))
 
     def at_rows(self, index: th.Tensor, observations: Any = None) -> Minibatch:
-        """Without masks or sequences. If the rollout is on the device, this does no work on the host."""
+        """Without masks or sequences. If the table is on the device, this does no work on the host."""
         observations = take_rows(self.observations_on_device, index) if observations is None else observations
         columns = self._columns.index_select(1, index).unbind()
         return Minibatch._make(
@@ -83,24 +76,23 @@ class Minibatches:
         )
 
     def _take(self, rows: np.ndarray) -> Minibatch:
-        buffer, on_host = self._buffer, self.observations_on_device is None
-        observations = to_device(take_rows(buffer.observations, rows), self._device) if on_host else None
+        table, on_host = self._samples, self.observations_on_device is None
+        observations = to_device(take_rows(table.observations, rows), self._device) if on_host else None
         minibatch = self.at_rows(to_device(rows, self._device), observations)
-        if hasattr(buffer, "action_masks"):
-            minibatch = minibatch._replace(action_masks=to_device(buffer.action_masks[rows], self._device))
-        return minibatch._replace(sequences=self._cut(rows)) if buffers.is_recurrent(buffer) else minibatch
+        if table.action_masks is not None:
+            minibatch = minibatch._replace(action_masks=to_device(table.action_masks[rows], self._device))
+        return minibatch._replace(sequences=self._cut(table.memory, rows)) if table.memory else minibatch
 
-    def _cut(self, rows: np.ndarray) -> Sequences:
+    def _cut(self, memory: Memory, rows: np.ndarray) -> Sequences:
         """A sequence begins with the minibatch, with an episode, and with each env's first step."""
         from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
-        buffer = self._buffer
-        episode_starts = buffer.episode_starts[rows, 0]
-        begins = (episode_starts != 0) | (rows % buffer.buffer_size == 0)
+        episode_starts = memory.episode_starts[rows]
+        begins = (episode_starts != 0) | (rows % memory.steps_per_env == 0)
         begins[0] = True
         firsts = np.flatnonzero(begins)
         h_pi, c_pi, h_vf, c_vf = (
-            to_device(getattr(buffer, name)[rows[firsts]].swapaxes(0, 1), self._device) for name in buffers.LSTM_FIELDS
+            to_device(states[rows[firsts]].swapaxes(0, 1), self._device) for states in memory.lstm_states
         )
         states, starts = RNNStates((h_pi, c_pi), (h_vf, c_vf)), to_device(episode_starts[firsts], self._device)
         return self._sequences(states, starts, np.diff(firsts, append=len(rows)))
@@ -112,9 +104,9 @@ class Minibatches:
 
     def _from_samples(self, data: Any) -> Minibatch:
         fields = {name: getattr(data, name) for name in Minibatch._fields[:6]}
-        masks = getattr(data, "action_masks", None) if hasattr(self._buffer, "action_masks") else None
+        masks = getattr(data, "action_masks", None) if hasattr(self._samples, "action_masks") else None
         sequences = None
-        if buffers.is_recurrent(self._buffer):
+        if is_recurrent(self._samples):
             real, n_sequences = data.mask > 1e-8, data.lstm_states.pi[0].shape[1]
             fields, masks = take_rows(fields, real), None if masks is None else masks[real]
             lengths = real.reshape(n_sequences, -1).sum(1).cpu().numpy()
@@ -124,7 +116,7 @@ class Minibatches:
         return Minibatch(**fields, action_masks=masks, sequences=sequences, rows=None)
 
     def _as_actions(self, stored: th.Tensor) -> th.Tensor:
-        if isinstance(self._buffer.action_space, spaces.Discrete):
+        if self._action_is_index:
             return stored.long().flatten()
         # sb3-contrib's buffers leave MultiBinary actions as int8, which a Bernoulli cannot take.
         return stored if stored.is_floating_point() else stored.float()
@@ -138,3 +130,25 @@ def to_device(arrays: Any, device: th.device) -> Any:
 
 def as_starts(episode_starts: np.ndarray, device: th.device) -> th.Tensor:
     return to_device(episode_starts.astype(np.float32), device)
+
+
+def image_layout(policy: Any) -> Callable[[Any], Any]:
+    """What to pass observations through: convolutions are faster on images with the channels last in memory.
+
+    The weights keep their layout, since SB3 and users take flat views of them.
+    """
+    extractors = [getattr(policy, f"{part}_features_extractor", None) for part in ("pi", "vf")]
+    # A custom extractor may take such views of its activations.
+    known = not any(customisation(extractor, (NatureCNN, CombinedExtractor)) for extractor in extractors)
+    parts = [part for extractor in extractors for part in extractor.modules()] if known else []  # type: ignore[union-attr]
+    if not any(isinstance(part, NatureCNN) for part in parts) or not all(map(_is_shipped, parts)):
+        return lambda observations: observations
+    return lambda observations: map_arrays(_channels_last, observations)
+
+
+def _is_shipped(module: th.nn.Module) -> bool:
+    return type(module).__module__.startswith(("torch.nn.", "stable_baselines3.")) and not is_intercepted([module])
+
+
+def _channels_last(batch: th.Tensor) -> th.Tensor:
+    return batch.contiguous(memory_format=th.channels_last) if batch.dim() == 4 else batch

@@ -5,7 +5,7 @@ from typing import Any
 import torch as th
 from torch.optim.adam import adam
 
-from sb3_ppo_variants.engines.stock import adam_customisation
+from sb3_ppo_variants.customisation import adam_customisation
 
 
 class Stepper:

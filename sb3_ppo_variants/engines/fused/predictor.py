@@ -7,12 +7,11 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ppo_variants.engines.fused import layout as at
-from sb3_ppo_variants.engines.fused import structure
-from sb3_ppo_variants.engines.fused.features import floats
+from sb3_ppo_variants.engines.fused import support
+from sb3_ppo_variants.engines.fused.collector import NO_MATRICES, Sampler
 from sb3_ppo_variants.engines.fused.kernels import passes
 from sb3_ppo_variants.engines.fused.kernels.jit import KERNELS
-from sb3_ppo_variants.engines.fused.mlp import FusedMlp
-from sb3_ppo_variants.engines.fused.sampler import NO_MATRICES, Sampler
+from sb3_ppo_variants.engines.fused.mlp import FusedMlp, floats
 from sb3_ppo_variants.engines.fused.storage import WeightsInPlace
 
 _MAX_ROWS = 256
@@ -24,7 +23,7 @@ class FusedPredictor:
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         KERNELS.load()
-        self._mlp = FusedMlp(policy, WeightsInPlace(structure.parameters_in_use(policy)), _MAX_ROWS)
+        self._mlp = FusedMlp(policy, WeightsInPlace(support.parameters_in_use(policy)), _MAX_ROWS)
         self._sampler = Sampler(self._mlp)
         space = policy.observation_space
         self._shape: Any = (

@@ -7,7 +7,7 @@ import torch as th
 from torch import nn
 
 from sb3_ppo_variants.engines.fused.layout import aligned_zeros, padded
-from sb3_ppo_variants.engines.parts import ACTOR, CRITIC
+from sb3_ppo_variants.objectives.loss import ACTOR, CRITIC
 
 
 class WeightsInPlace:
@@ -41,6 +41,10 @@ class FlatStorage:
             "exp_avg_sq": self._views(self.squares),
         }
         self._pointers = [view.data_ptr() for view in self._weights]
+
+    def holds(self, parameters: list[nn.Parameter]) -> bool:
+        known = list(zip(map(id, self.parameters), self.shapes, strict=True))
+        return known == [(id(parameter), parameter.shape) for parameter in parameters]
 
     def weights_moved(self) -> bool:
         return list(map(th.Tensor.data_ptr, self.parameters)) != self._pointers

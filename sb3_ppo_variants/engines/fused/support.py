@@ -1,6 +1,10 @@
-"""Recognises the models that the fused engine computes exactly. Anything unfamiliar is left to the torch engine."""
+"""Recognises the models that the fused engine computes exactly, and reads their layers, action head and parameters.
 
-from collections.abc import Iterator
+Anything unfamiliar is left to the torch engine.
+"""
+
+import os
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -8,41 +12,90 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import distributions
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
 
-from sb3_ppo_variants.engines import buffers
-from sb3_ppo_variants.engines.fused import layout as at
-from sb3_ppo_variants.engines.fused.structure import (
-    ACTIVATIONS,
-    action_head,
-    is_maskable,
-    networks,
-    parameters_by_part,
-    parameters_in_use,
-    stock_policy_classes,
-)
-from sb3_ppo_variants.engines.stock import (
+from sb3_ppo_variants.customisation import (
     adam_customisation,
     customisation,
     has_gradient_hooks,
     is_intercepted,
     optional_classes,
 )
+from sb3_ppo_variants.engines import buffers
+from sb3_ppo_variants.engines.fused import layout as at
+from sb3_ppo_variants.envs.actions import ActionLayout
 from sb3_ppo_variants.objectives.base import Objective, is_formula
+from sb3_ppo_variants.policies.bounded import MlpTanhPolicy, MultiInputTanhPolicy
 
+#: Each activation's code and parameter.
+ACTIVATIONS: dict[type, Callable[[Any], tuple[int, float]]] = {
+    nn.Tanh: lambda _: (at.TANH, 0.0),
+    nn.ReLU: lambda _: (at.LEAKY_RELU, 0.0),
+    nn.LeakyReLU: lambda module: (at.LEAKY_RELU, module.negative_slope),
+    nn.ELU: lambda module: (at.ELU, module.alpha),
+    nn.GELU: lambda _: (at.GELU, 0.0),
+    nn.SiLU: lambda _: (at.SILU, 0.0),
+}
+_HEADS = {"gaussian": at.GAUSSIAN, "categorical": at.CATEGORICAL, "bernoulli": at.BERNOULLI}
 _DISTRIBUTIONS = {
     spaces.Box: distributions.DiagGaussianDistribution,
     spaces.Discrete: distributions.CategoricalDistribution,
     spaces.MultiDiscrete: distributions.MultiCategoricalDistribution,
     spaces.MultiBinary: distributions.BernoulliDistribution,
 }
+_GAUSSIANS = (distributions.DiagGaussianDistribution, distributions.StateDependentNoiseDistribution)
+_UNMASKED_POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy, MlpTanhPolicy, MultiInputTanhPolicy)
+
+
+def networks(policy: ActorCriticPolicy) -> dict[str, list[Any]]:
+    """The actor's and the critic's modules in order: a linear layer, an activation, and so on to the output layer."""
+    return {
+        "actor": [*policy.mlp_extractor.policy_net, policy.action_net],
+        "critic": [*policy.mlp_extractor.value_net, policy.value_net],
+    }
+
+
+def stock_policy_classes() -> tuple[type, ...]:
+    return *_UNMASKED_POLICIES, *optional_classes(
+        "sb3_contrib.common.maskable.policies", "MaskableActorCriticPolicy", "MaskableMultiInputActorCriticPolicy"
+    )
+
+
+def is_maskable(policy: ActorCriticPolicy) -> bool:
+    """For a policy of a stock class."""
+    return type(policy) not in _UNMASKED_POLICIES
+
+
+def action_head(policy: ActorCriticPolicy) -> tuple[int, list[int]]:
+    """The distribution's code, and how many of the actor's outputs each action dimension takes."""
+    layout = ActionLayout(policy.action_space)
+    if is_maskable(policy):  # for which even a Bernoulli choice is a categorical one
+        return at.CATEGORICAL, layout.mask_sizes
+    ((kind, sizes),) = layout.segments
+    return _HEADS[kind], list(sizes)
+
+
+def parameters_by_part(policy: ActorCriticPolicy) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """The actor's, with any ``log_std`` first, and the critic's."""
+    actor, critic = ([p for m in modules[::2] for p in (m.weight, m.bias)] for modules in networks(policy).values())
+    return [policy.log_std, *actor] if _is_gaussian(policy) else actor, critic
+
+
+def parameters_in_use(policy: ActorCriticPolicy) -> list[nn.Parameter]:
+    return [*chain(*parameters_by_part(policy))]
+
+
+def _is_gaussian(policy: ActorCriticPolicy) -> bool:
+    return isinstance(policy.action_dist, _GAUSSIANS)
 
 
 def why_not_acting(policy: ActorCriticPolicy) -> str | None:
     """The first reason why the kernels cannot compute this policy's outputs, or None if they can."""
+    if os.environ.get("NUMBA_DISABLE_JIT", "") not in ("", "0"):
+        return "NUMBA_DISABLE_JIT is set"
     # Each search relies on the earlier ones, and on its own earlier checks, having passed.
     return next(chain(_parts(policy), _layers(policy), _parameters(policy)), None)
 
@@ -117,7 +170,7 @@ def _layers(policy: ActorCriticPolicy) -> Iterator[str]:
 
 
 def _parameters(policy: ActorCriticPolicy) -> Iterator[str]:
-    if isinstance(policy.action_space, spaces.Box):
+    if _is_gaussian(policy):
         n_actions, n_features = policy.action_net.weight.shape  # type: ignore[misc]
         if policy.log_std.shape not in (
             [(n_features, n_actions), (n_features, 1)] if policy.use_sde else [(n_actions,)]

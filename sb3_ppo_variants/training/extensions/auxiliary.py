@@ -1,15 +1,18 @@
 """Losses that are added to PPO's, with parameters of their own."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from sb3_ppo_variants.engines.eager.batch import Batch
+from sb3_ppo_variants.objectives.loss import Batch, Comparison, Evaluated, Term
 from sb3_ppo_variants.training.extensions.base import Extension
+from sb3_ppo_variants.training.settings import Settings
 
 
 class AuxiliaryLoss(Extension, ABC):
@@ -27,7 +30,7 @@ class AuxiliaryLoss(Extension, ABC):
     network: Any = None
     optimizer: th.optim.Optimizer | None = None
 
-    def build(self, policy: Any) -> nn.Module | None:
+    def build(self, policy: ActorCriticPolicy) -> nn.Module | None:
         """The network that holds this loss's own parameters. It must not hold the policy's."""
         return None
 
@@ -35,31 +38,20 @@ class AuxiliaryLoss(Extension, ABC):
     def loss(self, batch: Batch) -> th.Tensor:
         """One number, with its coefficient applied."""
 
-    def setup(self, model: Any) -> None:
-        network = self.build(model.policy)
-        self.network = None if network is None else network.to(model.device)
-        if set(map(id, self.parameters())) & set(map(id, model.policy.parameters())):
+    def setup(self, policy: ActorCriticPolicy, settings: Settings) -> None:
+        network = self.build(policy)
+        self.network = None if network is None else network.to(policy.device)
+        if set(map(id, self.parameters())) & set(map(id, policy.parameters())):
             raise ValueError("build returned some of the policy's own parameters: use those through batch.policy")
         self.optimizer = th.optim.Adam(self.parameters()) if self.parameters() else None
 
     def parameters(self) -> list[th.Tensor]:
         return [] if self.network is None else [p for p in self.network.parameters() if p.requires_grad]
 
-    def checked_loss(self, batch: Batch) -> th.Tensor:
-        if self.optimizer:
-            self.optimizer.zero_grad()
-        loss = self.loss(batch)
-        if getattr(loss, "shape", None) != ():
-            raise ValueError(
-                f"{type(self).__name__}.loss must return a tensor of shape (), got {getattr(loss, 'shape', loss)!r}"
-            )
-        return loss
-
-    def gradients(self) -> list[th.Tensor]:
-        return [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+    def terms(self) -> list[Term]:
+        return [_AuxiliaryTerm(self)]
 
     def clip_gradients(self) -> float:
-        """Gives their norm before clipping."""
         limit = np.inf if self.max_grad_norm is None else self.max_grad_norm
         return nn.utils.clip_grad_norm_(self.parameters(), limit).item() if self.optimizer else 0.0
 
@@ -87,3 +79,18 @@ class AuxiliaryLoss(Extension, ABC):
     def __getstate__(self) -> dict[str, Any]:
         """These two are saved as arrays, and each model builds its own."""
         return {name: value for name, value in vars(self).items() if name not in ("network", "optimizer")}
+
+
+@dataclass(frozen=True, eq=False)
+class _AuxiliaryTerm(Term):
+    owner: AuxiliaryLoss
+    needs_mode = True
+
+    def evaluate(self, batch: Batch, reference: Comparison) -> Evaluated:
+        if self.owner.optimizer:
+            self.owner.optimizer.zero_grad()
+        loss = self.owner.loss(batch)
+        if getattr(loss, "shape", None) != ():
+            name = type(self.owner).__name__
+            raise ValueError(f"{name}.loss must return a tensor of shape (), got {getattr(loss, 'shape', loss)!r}")
+        return loss, {"auxiliary_loss": loss}

@@ -8,7 +8,7 @@ from numba import float32, float64, int64
 from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.fused.kernels.elementary import ZERO
 from sb3_ppo_variants.engines.fused.kernels.jit import helper, kernel, summing_helper
-from sb3_ppo_variants.engines.parts import ACTOR, CRITIC
+from sb3_ppo_variants.objectives.loss import ACTOR, CRITIC
 
 _VECTOR = float32[::1]
 # The moments of dead ReLU units would otherwise decay into denormals, which are slow.

@@ -9,7 +9,6 @@ from llvmlite import ir
 from numba.extending import intrinsic, register_jitable
 
 from sb3_ppo_variants.compiling import Function, Kernels
-from sb3_ppo_variants.engines import parts
 from sb3_ppo_variants.engines.fused import layout
 from sb3_ppo_variants.objectives import formulas, loss
 
@@ -18,7 +17,7 @@ _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
 _INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SOURCES = [
     *sorted(Path(__file__).parent.glob("*.py")),
-    *(Path(str(m.__file__)) for m in (layout, parts, formulas, loss)),
+    *(Path(str(m.__file__)) for m in (layout, formulas, loss)),
 ]
 
 KERNELS = Kernels(_SOURCES, **_OPTIONS)

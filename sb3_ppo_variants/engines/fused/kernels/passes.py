@@ -1,4 +1,4 @@
-"""Whole passes through the actor and the critic, one call each. They take rows in chunks that fit ``work``."""
+"""Whole passes over a rollout or a minibatch, one call each. Networks take rows in chunks that fit ``work``."""
 
 import math
 
@@ -6,10 +6,10 @@ import numpy as np
 from numba import float32, float64, int64
 
 from sb3_ppo_variants.engines.fused import layout as at
-from sb3_ppo_variants.engines.fused.kernels import heads, losses, network, spread
-from sb3_ppo_variants.engines.fused.kernels.elementary import ONE
+from sb3_ppo_variants.engines.fused.kernels import heads, losses, network
+from sb3_ppo_variants.engines.fused.kernels.elementary import ONE, ZERO
 from sb3_ppo_variants.engines.fused.kernels.jit import helper, kernel
-from sb3_ppo_variants.engines.parts import ACTOR, CRITIC
+from sb3_ppo_variants.objectives.loss import ACTOR, CRITIC
 
 Array = np.ndarray
 _VECTOR, _MATRIX, _LAYERS, _INTEGERS = float32[::1], float32[:, ::1], float64[:, ::1], int64[::1]
@@ -42,7 +42,7 @@ def _distribution(
     parameters = network.forward(actor, weights, features, work)
     heads.to_parameters(head, parameters, masks)
     latent = network.inputs_of_last(actor, features, work)
-    return parameters, spread.log_stds(head, weights, latent), latent
+    return parameters, heads.log_stds(head, weights, latent), latent
 
 
 @kernel(
@@ -170,7 +170,7 @@ def compute_gradients(
     minibatch: Array,
     gathered: int,
     parts: int,
-) -> tuple[float, float, float, float, float, float, float]:
+) -> tuple[float, float, float, float, float, float, float, float]:
     """Fill the ``gradients`` of ``parts``, and return the minibatch's means in ``MinibatchStats``' order.
 
     ``all_old_parameters`` is empty if no KL is needed. If ``gathered``, ``all_features`` holds the minibatch alone.
@@ -219,7 +219,7 @@ def compute_gradients(
                 d_log_std,
             )
             if head[at.DISTRIBUTION] == at.GAUSSIAN:
-                spread.backward(head, weights, latent, log_std, d_log_std, gradients, adding)
+                heads.log_std_backward(head, weights, latent, log_std, d_log_std, gradients, adding)
             if actor[-1, at.ACTIVATION] == at.TANH:  # a bounded mean
                 for i in range(size):
                     for j in range(new.shape[1]):
@@ -233,6 +233,7 @@ def compute_gradients(
             value_loss, n_values_clipped = value_loss + total, n_values_clipped + count
             network.backward(critic, weights, features, work, gradients, adding)
     return (
+        share * (policy_loss - loss[at.ENT_COEF] * entropy + loss[at.VF_COEF] * value_loss),
         share * policy_loss,
         share * value_loss,
         -share * entropy,
@@ -241,3 +242,27 @@ def compute_gradients(
         share * n_values_clipped,
         share * kl,
     )
+
+
+@kernel(_MATRIX, _MATRIX, _MATRIX, _VECTOR, _VECTOR, float64, float64, _MATRIX)
+def advantages(
+    rewards: Array,
+    values: Array,
+    episode_starts: Array,
+    last_values: Array,
+    last_dones: Array,
+    gamma: float,
+    gae_lambda: float,
+    out: Array,
+) -> None:
+    """Generalised advantage estimation (Schulman et al. 2016). The matrices are steps by envs."""
+    n_steps, n_envs = rewards.shape
+    discount, decay = np.float32(gamma), np.float32(gamma * gae_lambda)
+    for step in range(n_steps - 1, -1, -1):
+        last = step == n_steps - 1
+        for env in range(n_envs):
+            goes_on = ONE - (last_dones[env] if last else episode_starts[step + 1, env])
+            next_value = last_values[env] if last else values[step + 1, env]
+            next_advantage = ZERO if last else out[step + 1, env]
+            error = rewards[step, env] + discount * next_value * goes_on - values[step, env]
+            out[step, env] = error + decay * goes_on * next_advantage

@@ -1,7 +1,7 @@
-"""LSTMs without a Python loop over time.
+"""sb3-contrib's LSTM policies: their states, and how to run them without a Python loop over time.
 
-sb3-contrib's policies step through time whenever an episode starts in the batch. A minibatch is already cut at those
-starts, so clearing the first state and making one call is the same thing.
+They step through time whenever an episode starts in the batch. A minibatch is already cut at those starts, so clearing
+the first state and making one call is the same thing.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,15 +12,16 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ppo_variants.engines.stock import customisation, is_intercepted, is_library_method, optional_classes
+from sb3_ppo_variants.customisation import customisation, is_intercepted, is_library_method, optional_classes
 
 State = tuple[th.Tensor, th.Tensor]
+LstmStates = Any  # sb3-contrib's RNNStates, which is an optional import. None for a policy without an LSTM
 
 
 class Sequences(NamedTuple):
     """How a minibatch's rows form sequences. Padding repeats a sequence's last row, and is dropped from all outputs."""
 
-    lstm_states: Any  # at each sequence's first row, cleared where an episode starts there
+    lstm_states: LstmStates  # at each sequence's first row, cleared where an episode starts there
     padded: th.Tensor  # (n_sequences, longest): the row at each place
     real: th.Tensor  # the places, flattened, that are not padding
 
@@ -40,7 +41,7 @@ def state_shape(policy: Any, n_envs: int) -> tuple[int, int, int]:
     return policy.lstm_actor.num_layers, n_envs, policy.lstm_actor.hidden_size
 
 
-def zero_states(policy: Any, n_envs: int) -> Any:
+def zero_states(policy: Any, n_envs: int) -> LstmStates:
     from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
     return RNNStates(*map(tuple, th.zeros(2, 2, *state_shape(policy, n_envs), device=policy.device)))

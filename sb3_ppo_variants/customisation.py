@@ -28,11 +28,13 @@ def methods_that_compute(cls: type) -> frozenset[str]:
     return _METHODS_THAT_COMPUTE & _methods(cls)
 
 
-def is_library_method(instance: Any, name: str) -> bool:
-    method = getattr(type(instance), name, None)
+def is_library_method(owner: object, name: str) -> bool:
+    """For an instance or a class."""
+    is_class = isinstance(owner, type)
+    method = getattr(owner if is_class else type(owner), name, None)
     # functools.wraps copies a function's name and module, but not its globals.
     home = method.__globals__.get("__name__", "") if isinstance(method, FunctionType) else ""
-    return home.startswith(_LIBRARIES) and name not in vars(instance)
+    return home.startswith(_LIBRARIES) and (is_class or name not in vars(owner))
 
 
 def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:

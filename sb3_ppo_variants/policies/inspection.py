@@ -5,10 +5,21 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from torch import distributions as td
 from torch import nn
 
-from sb3_ppo_variants.engines.eager.distributions import Unvalidated
-from sb3_ppo_variants.engines.eager.sequences import is_recurrent_policy, zero_states
+from sb3_ppo_variants.policies.recurrence import is_recurrent_policy, zero_states
+
+
+class Unvalidated:
+    """Turns off torch's argument checks, each a host sync, where other checks of finiteness stand in."""
+
+    def __enter__(self) -> None:
+        self._was_on = td.Distribution._validate_args
+        td.Distribution.set_default_validate_args(False)
+
+    def __exit__(self, *_: object) -> None:
+        td.Distribution.set_default_validate_args(self._was_on)
 
 
 def split_parameters(policy: Any) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
