@@ -1,6 +1,7 @@
 """One contender on one workload, in a process of its own, which ``speed.py`` drives a line at a time.
 
-Each ``prepare`` builds a new agent and returns the function that trains it for some steps.
+Each ``prepare`` builds a new agent and returns the function that trains it for some steps. Libraries are imported
+where they are used: the peers' environment lacks our package, and RLtools cannot share a process with torch.
 """
 
 import json
@@ -17,8 +18,7 @@ from typing import Any
 import gymnasium as gym
 from workloads import WORKLOADS, Workload
 
-from sb3_ppo_variants.config import environments
-
+PEERS = ("sb3", "sbx", "rltools", "rejax")
 DEFAULTS = {"n_envs": 1, "n_steps": 2048, "batch_size": 64, "n_epochs": 10}
 Train = Callable[[int], Any]
 
@@ -30,7 +30,7 @@ def read_locals(locals_: dict[str, Any], globals_: dict[str, Any]) -> bool:
 def our_model(workload: Workload, **overrides: Any) -> Any:
     """On the env that a run builds."""
     from sb3_ppo_variants import load_config
-    from sb3_ppo_variants.config import building, yaml_io
+    from sb3_ppo_variants.config import building, environments, yaml_io
 
     settings = workload.settings | workload.ours | overrides
     config = load_config(workload.env_id, yaml_io.SHIPPED / "defaults.yml", seed=0, device="cpu", **settings)
@@ -179,6 +179,9 @@ def use_threads(count: int, cores: list[int], contender: str) -> None:
 
 def serve(contender: str, name: str) -> None:
     """For each line with threads and steps, answer with a line of figures."""
+    assert not {"torch", "sb3_ppo_variants"} & sys.modules.keys(), "imported before the contender is known"
+    if contender in PEERS:
+        sys.modules["sb3_ppo_variants"] = None  # so that importing it fails, in any environment
     answers, cores = os.fdopen(os.dup(1), "w"), sorted(os.sched_getaffinity(0))
     os.dup2(2, 1)  # the libraries print
     for line in sys.stdin:

@@ -8,7 +8,6 @@
 import json
 import os
 import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,10 +16,12 @@ from typing import Any
 
 import torch as th
 from contenders import our_model, sb3_model
-from tables import record
+from tables import CHECKING, budget, record, run_python
 from workloads import WORKLOADS
 
-TIMESTEPS = {"cartpole": 100_000, "recurrent": 2000}
+TIMESTEPS = budget({"cartpole": 100_000, "recurrent": 2000}, {"cartpole": 1})
+# Each with its length, as a multiple of those.
+RUNS = budget([("sb3", 1), ("compiling", 1), ("cached", 1), ("cached", 10)], [("cached", 1)])
 
 
 def child(algorithm: str, name: str, timesteps: str) -> None:
@@ -38,10 +39,9 @@ def child(algorithm: str, name: str, timesteps: str) -> None:
 def runs() -> Iterator[dict[str, Any]]:
     for name, timesteps in TIMESTEPS.items():
         with tempfile.TemporaryDirectory() as cache:
-            for algorithm, length in (("sb3", 1), ("compiling", 1), ("cached", 1), ("cached", 10)):
-                command = [sys.executable, __file__, algorithm, name, str(length * timesteps)]
-                env = os.environ | {"NUMBA_CACHE_DIR": cache}
-                output = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+            for algorithm, length in RUNS:
+                env = os.environ | ({} if CHECKING else {"NUMBA_CACHE_DIR": cache})
+                output = run_python(__file__, algorithm, name, length * timesteps, env=env)
                 figures = json.loads(output.splitlines()[-1])
                 yield {"workload": name, "run": algorithm, "timesteps": length * timesteps, **figures}
 

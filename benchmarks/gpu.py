@@ -16,6 +16,7 @@ import numpy as np
 import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from tables import CHECKING
 
 from sb3_ppo_variants import PPOVariant
 
@@ -58,6 +59,9 @@ def run(algorithm: Any, workload: str, count_syncs: bool = False) -> float:
 
 
 if __name__ == "__main__":
+    if CHECKING and not th.cuda.is_available():
+        print("No CUDA device, so only the imports were checked")
+        raise SystemExit
     th.set_num_threads(1)
     print(th.cuda.get_device_name(), "torch", th.__version__)
     for workload in WORKLOADS:

@@ -19,7 +19,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
-from tables import record
+from tables import budget, record
 
 from sb3_ppo_variants import PPOVariant
 
@@ -36,10 +36,11 @@ def calls(algorithm: Any, folder: Path) -> dict[str, tuple[Callable[[], Any], in
         return lambda: model.predict(observation, deterministic=deterministic)
 
     def learn_with_callbacks() -> None:
+        n_steps = budget(2048, 64)
         evaluation = EvalCallback(
-            Monitor(gym.make("Pendulum-v1")), eval_freq=2048, best_model_save_path=folder, verbose=0
+            Monitor(gym.make("Pendulum-v1")), eval_freq=n_steps, best_model_save_path=folder, verbose=0
         )
-        build("Pendulum-v1").learn(4096, [evaluation, CheckpointCallback(2048, folder)])
+        build("Pendulum-v1", n_steps=n_steps).learn(2 * n_steps, [evaluation, CheckpointCallback(n_steps, folder)])
 
     cartpole, pendulum = build("CartPole-v1"), build("Pendulum-v1", n_steps=64).learn(64)
     wide = build("Pendulum-v1", n_steps=64, n_epochs=1, policy_kwargs={"net_arch": [1024, 1024]}).learn(64)
@@ -61,13 +62,16 @@ def calls(algorithm: Any, folder: Path) -> dict[str, tuple[Callable[[], Any], in
     }
 
 
+def seconds_a_call(call: Callable[[], Any], repeats: int) -> float:
+    repeats = budget(repeats, 1)
+    return timeit.timeit(call, number=repeats) / repeats
+
+
 def rows() -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
         sides = calls(PPOVariant, Path(ours)), calls(PPO, Path(theirs))
         for name in sides[0]:
-            runs = [
-                [timeit.timeit(side[name][0], number=side[name][1]) / side[name][1] for side in sides] for _ in range(4)
-            ]
+            runs = [[seconds_a_call(*side[name]) for side in sides] for _ in range(budget(4, 2))]
             our_time, their_time = (statistics.median(times[1:]) for times in zip(*runs, strict=True))
             yield {
                 "call": name,

@@ -18,24 +18,26 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tables import record
+from contenders import our_model, sb3_model
+from tables import CHECKING, budget, record
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 #: Made by ``make benchmark``, for the peers that are no dependency of ours.
 PEERS_PYTHON = HERE / ".venv/bin/python"
-THREAD_COUNTS = [count for count in (1, 2, 4, 8) if count <= len(os.sched_getaffinity(0))]
+SEPARATE_PEERS = ("sbx", "rltools", "rejax")
+THREAD_COUNTS = [count for count in budget((1, 2, 4, 8), (1,)) if count <= len(os.sched_getaffinity(0))]
 
 
 class Contender:
     def __init__(self, name: str, workload: str, stack: ExitStack) -> None:
         self._command = [
-            PEERS_PYTHON if name in ("sbx", "rltools", "rejax") else sys.executable,
+            PEERS_PYTHON if name in SEPARATE_PEERS else sys.executable,
             HERE / "contenders.py",
             name,
             workload,
         ]
-        self._name, self._stack, self._steps = name, stack, WORKLOADS[workload].timesteps
+        self._name, self._stack, self._steps = name, stack, budget(WORKLOADS[workload].timesteps, 1)
         self._processes: dict[int, Any] = {}
         started = time.perf_counter()
         self.ask(1, 1)
@@ -52,13 +54,19 @@ class Contender:
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             self._processes[key] = self._stack.enter_context(subprocess.Popen(self._command, env=env, **pipes))
         print(json.dumps([threads, steps]), file=self._processes[key].stdin, flush=True)
-        figure, self.peak_mb = json.loads(self._processes[key].stdout.readline())
+        if not (answer := self._processes[key].stdout.readline()):
+            raise RuntimeError(f"{self._name} stopped: its error is above")
+        figure, self.peak_mb = json.loads(answer)
         return figure
 
 
 def measure(workload: str, repeats: int) -> Iterator[dict[str, Any]]:
+    names = ["ours", *WORKLOADS[workload].contenders]
+    if CHECKING:
+        present = ["ours", "sb3", *(SEPARATE_PEERS if PEERS_PYTHON.exists() else ())]
+        names = [name for name in names if name in present]
     with ExitStack() as stack:
-        contenders = {name: Contender(name, workload, stack) for name in ("ours", *WORKLOADS[workload].contenders)}
+        contenders = {name: Contender(name, workload, stack) for name in names}
         runs = [{name: each.steps_per_second() for name, each in contenders.items()} for _ in range(repeats)]
         speeds = {name: statistics.median(run[name] for run in runs) for name in contenders}
         peaks = {name: round(each.peak_mb) for name, each in contenders.items()}
@@ -76,14 +84,25 @@ def measure(workload: str, repeats: int) -> Iterator[dict[str, Any]]:
         }
 
 
+def check_every_workload() -> None:
+    """Build both sides' models in this one process, which is far quicker than a process for each."""
+    for workload in WORKLOADS.values():
+        for build in (our_model, sb3_model):
+            build(workload).env.close()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "--only", nargs="+", choices=WORKLOADS, help="measure these workloads, and keep the others' rows"
     )
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=budget(3, 1))
     args = parser.parse_args()
-    rows = (row for name in args.only or WORKLOADS for row in measure(name, args.repeats))
+    if CHECKING:
+        check_every_workload()
+    # Between them, the tiny budget's two have every contender.
+    names = args.only or budget(list(WORKLOADS), ["cartpole", "pendulum_64_envs"])
+    rows = (row for name in names for row in measure(name, args.repeats))
     record(rows, "speed", update_by="workload" if args.only else None)
 
 

@@ -1,17 +1,36 @@
-"""Prints a benchmark's rows as they come, and keeps them as a CSV file in benchmarks/results."""
+"""What the scripts share: their budgets, their child processes, and their tables in benchmarks/results.
+
+With ``BENCHMARK_CHECK=1`` each script runs on a tiny budget and keeps nothing, only to show that it still works.
+"""
 
 import csv
+import os
+import subprocess
+import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+Budget = TypeVar("Budget")
+CHECKING = os.environ.get("BENCHMARK_CHECK") == "1"
+
+
+def budget(full: Budget, tiny: Budget) -> Budget:
+    return tiny if CHECKING else full
 
 
 def record(rows: Iterable[dict[str, Any]], name: str, update_by: str | None = None) -> None:
-    """:param update_by: Replace only the stored rows that have the same values in this column"""
+    """Print the rows as they come, and keep them as a CSV file.
+
+    :param update_by: Replace only the stored rows that have the same values in this column
+    """
     path, kept = Path(__file__).parent / "results" / f"{name}.csv", []
     for row in rows:
         print(*(f"{key}={value}" for key, value in row.items()), flush=True)
         kept.append(row)
+    if CHECKING:
+        assert kept, f"{name} has no rows"
+        return
     if update_by and path.exists():
         stored = list(csv.DictReader(path.read_text().splitlines()))
         order, fresh = [row[update_by] for row in stored + kept], {row[update_by] for row in kept}
@@ -21,3 +40,11 @@ def record(rows: Iterable[dict[str, Any]], name: str, update_by: str | None = No
         writer = csv.DictWriter(file, list(kept[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(kept)
+
+
+def run_python(*arguments: Any, **options: Any) -> str:
+    """Its output. What it says besides is shown only if it fails."""
+    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    if result.returncode:
+        raise RuntimeError(f"{result.args} failed:\n{result.stderr}")
+    return result.stdout
