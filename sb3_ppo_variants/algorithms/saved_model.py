@@ -1,7 +1,6 @@
 """Reads from any algorithm's zip what acting and fine-tuning need."""
 
 import base64
-import json
 import os
 import zipfile
 from collections.abc import Callable
@@ -62,8 +61,8 @@ class SavedModel:
         """:param preprocessing_for: For a zip that lacks its own. It gets the policy's observation space"""
         content = archive.read(path)
         state = archive.read_state(content, str(path), skip=_ONLY_FOR_TRAINING)
+        saved = archive.read_attributes(content, str(path))
         with zipfile.ZipFile(content) as members:
-            saved = json.loads(members.read("data"))
             version = members.read(_VERSION) if _VERSION in members.namelist() else b""
         data: dict[str, Any] = {key: None if isinstance(value, dict) else value for key, value in saved.items()}
         data |= {key: _decoded(key, saved[key]) for key in _NEEDED if key in saved}
