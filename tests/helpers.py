@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
@@ -31,6 +32,8 @@ ACTION_SPACES = {
 OBJECTIVES = ["clip", "fixed_kl", "adaptive_kl", "unclipped"]
 LATER_OBJECTIVES = ["reverse_kl", "clip_kl", "dual_clip", "asymmetric_clip", "spo"]
 SMALL = {"n_steps": 32, "batch_size": 16, "n_epochs": 3, "seed": 0, "device": "cpu"}
+# Large enough that the fused engine gives the critic to a second thread, if torch may use two.
+TWO_THREADS = {"batch_size": 64, "policy_kwargs": {"net_arch": [368, 368], "ortho_init": False}}
 
 
 class NoiseEnv(gym.Env):
@@ -57,6 +60,10 @@ class NoiseEnv(gym.Env):
 def noise_env(action="discrete", observation=VECTOR, n_envs=2):
     action_space = ACTION_SPACES[action] if isinstance(action, str) else action
     return make_vec_env(lambda: NoiseEnv(action_space, observation), n_envs, seed=0)
+
+
+class OwnBuffer(RolloutBuffer):
+    pass
 
 
 def small_model(env=None, policy="MlpPolicy", algorithm=PPOVariant, **kwargs):

@@ -1,16 +1,22 @@
-"""What two ranks do under torchrun. Each leaves what it saw in a file, for ``test_distributed`` to judge."""
+"""What two ranks do under torchrun, and how to judge it. Each rank leaves what it saw in a file."""
 
 import os
 import pickle
 import sys
+import threading
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch as th
 from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecNormalize
 
-from tests.helpers import Calls, logs_of, noise_env, small_model, weights_of
+from sb3_ppo_variants.engines.fused.kernels import adam
+from tests.helpers import TWO_THREADS, Calls, logs_of, noise_env, small_model, torchrun, weights_of
 
 RANK = int(os.environ.get("RANK", 0))
 ONE_STEP = {"batch_size": None, "n_epochs": 1, "max_grad_norm": None, "normalize_advantage": False, "ent_coef": 0.1}
@@ -53,6 +59,22 @@ def local(tau, **kwargs):
     return {"weights": weights_of(model), "n_updates": model._n_updates}
 
 
+def local_on_two_threads():
+    """The critic's last step is slow, so that averaging the weights would overtake it if nothing waited."""
+    step, delayed = adam.step, []
+
+    def slow_step(*args):
+        if threading.current_thread() is not threading.main_thread():
+            delayed.append(time.sleep(0.3))
+        step(*args)
+
+    th.set_num_threads(2)
+    with mock.patch.object(adam, "step", slow_step):
+        weights = local(1, **TWO_THREADS, n_epochs=1)["weights"]
+    th.set_num_threads(1)
+    return weights, len(delayed)
+
+
 def stopped():
     model = small_model().learn(1000, Calls(lambda callback: RANK == 0 or callback.n_calls < 40))
     steps = model.num_timesteps
@@ -88,6 +110,38 @@ def writes(folder):
     )
 
 
+def what_ranks_saw(folder, device):
+    job = torchrun("-m", "tests.rank_script", folder, device)
+    _, errors = job.communicate(timeout=300)
+    assert job.returncode == 0, errors
+    first, second = (pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in (0, 1))
+    return {case: (first[case], second[case]) for case in first}
+
+
+def check_averaged_gradient(first, second):
+    alone = small_model(noise_env("box", n_envs=4), engine="torch", **ONE_STEP)
+    for name in ("observations", "actions", "values", "log_probs", "advantages", "returns"):
+        setattr(alone.rollout_buffer, name, np.concatenate([first["buffer"][name], second["buffer"][name]]))
+    alone.rollout_buffer.full = alone.rollout_buffer.generator_ready = True
+    alone.set_logger(Logger(None, []))
+    alone.train()
+    assert not np.allclose(first["buffer"]["observations"], second["buffer"]["observations"])
+    th.testing.assert_close(first["gradients"], [p.grad for p in alone.policy.parameters()], rtol=1e-4, atol=1e-6)
+
+
+def check_whole_run(first, second):
+    raw = np.concatenate([first.pop("raw"), second.pop("raw")])
+    np.testing.assert_equal(first, second)
+    assert len(np.unique(raw, axis=0)) == first["steps"] == 512
+    assert first["n_updates"] < 4 * 3
+    assert first["kl_coef"] != 1
+    # The statistics also hold each env's first observation.
+    assert first["moments"]["count"] == pytest.approx(516, abs=1e-3)
+    np.testing.assert_allclose(
+        [first["moments"]["mean"], first["moments"]["var"]], [raw.mean(0), raw.var(0)], atol=0.04
+    )
+
+
 if __name__ == "__main__":
     th.set_num_threads(1)
     folder, device = Path(sys.argv[1]), sys.argv[2]
@@ -98,4 +152,5 @@ if __name__ == "__main__":
         seen |= {("failing", fault): failing(fault) for fault in ("reward", "returns", "exception", "unlike")}
         seen["failing", "alone"] = failing("returns", extensions="local_updates")
         seen |= {"local stop": local(1, target_kl=0.01, n_epochs=20), "stopped": stopped(), "writes": writes(folder)}
+        seen["two threads"] = local_on_two_threads()
     (folder / f"{RANK}.pkl").write_bytes(pickle.dumps(seen))

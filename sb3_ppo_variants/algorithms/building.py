@@ -1,6 +1,7 @@
 """Checks that a policy can take the spaces and options that it is given, chooses its device, and builds it."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.customisation import is_library_method
 from sb3_ppo_variants.engines.fused.support import stock_policy_classes
 from sb3_ppo_variants.envs.actions import ActionLayout, takes_masks
+from sb3_ppo_variants.envs.preprocessing import parts_of
 from sb3_ppo_variants.policies.recurrence import is_recurrent_policy
 
 
@@ -26,7 +28,7 @@ def build_policy(attributes: Mapping[str, Any], lr_schedule: Schedule) -> ActorC
     sizes = []
     if is_recurrent_policy(policy_class) and "features_extractor_class" not in options:
         space = copy.deepcopy(space)
-        parts = space.values() if isinstance(space, spaces.Dict) else [space]
+        parts = parts_of(space).values()
         sizes = [(part, part.nvec) for part in parts if isinstance(part, spaces.MultiDiscrete)]
     # SB3 sums these to the LSTM's input size, and nn.LSTM refuses a NumPy integer.
     for part, nvec in sizes:
@@ -64,38 +66,67 @@ def check_policy_kind(policy_class: type, kind: str) -> None:
 
 
 def check_action_space(space: spaces.Space) -> None:
-    ActionLayout(space)  # which refuses the kinds that it does not know
+    layout = ActionLayout(space)  # which refuses the kinds that it does not know
     if np.any(getattr(space, "start", 0)):
         raise ValueError(
             f"The action space {space} does not start at 0, but SB3's policies number their actions from 0. "
             "Shift it with gymnasium.wrappers.TransformAction."
         )
-    if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary) and len(space.shape) != 1:
+    if 0 in layout.shape or (not layout.is_continuous and len(layout.shape) > 1):
         raise ValueError(
-            f"The action space {space} has the shape {space.shape}, but SB3's policies need a vector. "
-            "Flatten it with gymnasium.wrappers.TransformAction."
+            f"The action space {space} has the shape {layout.shape}, but SB3's policies need a vector. "
+            "Reshape it with gymnasium.wrappers.TransformAction."
         )
 
 
-def check_observation_space(space: spaces.Space, policy_class: type) -> None:
-    """A policy that preprocesses observations in a way of its own may take any."""
-    if not is_library_method(policy_class, "extract_features"):
-        return
-    for part in space.values() if isinstance(space, spaces.Dict) else [space]:
+def check_observation_kind(space: spaces.Space) -> None:
+    for part in parts_of(space).values():
         if not isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-            fault = "is not a Box, Discrete, MultiDiscrete or MultiBinary"
-        elif np.any(getattr(part, "start", 0)):
-            fault = "does not start at 0"
-        elif isinstance(part, spaces.MultiDiscrete) and len(part.shape) != 1:
-            fault = "is not a vector"
-        elif isinstance(part, spaces.Box) and not part.shape:
-            fault = "has no axis"
-        else:
-            continue
+            raise _unfit(part, "is not a Box, Discrete, MultiDiscrete or MultiBinary")
+
+
+def check_observation_space(space: spaces.Space, policy_class: type, policy_kwargs: Mapping[str, Any]) -> None:
+    """A policy that preprocesses observations in a way of its own may take any."""
+    if not _reads_observations_as_sb3(policy_class):
+        return
+    check_observation_kind(space)
+    if not spaces.flatdim(space):
+        raise _unfit(space, "is empty")
+    for part in parts_of(space).values():
+        if np.any(getattr(part, "start", 0)):
+            raise _unfit(part, "does not start at 0")
+        if isinstance(part, spaces.MultiDiscrete) and len(part.shape) != 1:
+            raise _unfit(part, "is not a vector")
+    default = getattr(inspect.signature(policy_class).parameters.get("features_extractor_class"), "default", None)
+    is_dict = isinstance(space, spaces.Dict)
+    if policy_kwargs.get("features_extractor_class", default) is (FlattenExtractor if is_dict else CombinedExtractor):
         raise ValueError(
-            f"The observation space {part} {fault}, so SB3's policies cannot take it. "
-            "Convert it with gymnasium.wrappers.FlattenObservation or TransformObservation."
+            f"{policy_class.__name__} cannot take the observation space {space}: "
+            "the MultiInput policies are for Dict spaces, and the Mlp ones for all others"
         )
+
+
+def check_torch_can_flatten(policy: ActorCriticPolicy) -> None:
+    """The fused engine takes a Box without an axis, but SB3's own extractors do not."""
+    if _reads_observations_as_sb3(type(policy)) and type(policy.features_extractor) in (
+        FlattenExtractor,
+        CombinedExtractor,
+    ):
+        for part in parts_of(policy.observation_space).values():
+            if isinstance(part, spaces.Box) and not part.shape:
+                raise _unfit(part, "has no axis")
+
+
+def _reads_observations_as_sb3(policy_class: type) -> bool:
+    methods = ("forward", "extract_features", "make_features_extractor")
+    return all(is_library_method(policy_class, name) for name in methods)
+
+
+def _unfit(space: spaces.Space, fault: str) -> ValueError:
+    return ValueError(
+        f"The observation space {space} {fault}, so SB3's policies cannot take it. "
+        "Convert it with gymnasium.wrappers.FlattenObservation or TransformObservation."
+    )
 
 
 def check_net_arch(net_arch: object, policy_class: type) -> None:

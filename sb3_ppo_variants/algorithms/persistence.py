@@ -8,8 +8,10 @@ import os
 import warnings
 from collections.abc import Collection, Iterable
 from contextlib import nullcontext
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3 import PPO
@@ -19,6 +21,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ppo_variants.algorithms import archive
+from sb3_ppo_variants.algorithms.building import check_observation_kind
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
@@ -108,6 +111,12 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
         content = archive.read(path)
         saved = archive.read_attributes(content, str(path)) | archive.read_undecoded(content)
         replaced = cls._checked_replacements(saved, custom_objects or {}, kwargs)
+        spaces = [saved.get(key, {}) for key in {"observation_space", "action_space"} - replaced.keys()]
+        if any("'gym.spaces" in space.get(":type:", "") for space in spaces) and not find_spec("gym"):
+            raise ValueError(
+                f"{path} was saved with OpenAI Gym. load_agent and `ppo-variants train -i` open it as it is; "
+                "for load, pip install gym shimmy"
+            )
         device = replaced.pop("device", device)
         state = _read_state(content, str(path), replaced)
         trainer = Trainer(state.pop("objective"), make_extensions(state.get("extensions")))
@@ -152,6 +161,8 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         """As SB3's, with the lean vector env. One that the user made is left as it is."""
+        if isinstance(env, gym.Env):  # some kinds would fail obscurely in the vector env
+            check_observation_kind(env.observation_space)
         wrapped = OnPolicyAlgorithm._wrap_env(env, verbose, monitor_wrapper)
         if not isinstance(env, VecEnv):
             wrapped.unwrapped.__class__ = LeanDummyVecEnv
@@ -196,8 +207,8 @@ class PersistentAlgorithm(OnPolicyAlgorithm):
     def _check_policy(self, policy: str | type) -> None:
         if self.policy_aliases.get(policy, policy) is not self.policy_class:  # type: ignore[arg-type]
             raise ValueError(
-                f"The file holds a {self.policy_class.__name__}, not policy={policy!r}. Leave that argument out, or "
-                "put the weights into another class with policy_class=..."
+                f"The file has the policy {self.policy_class.__name__}, not policy={policy!r}. "
+                "Leave that argument out, or put the weights into another class with policy_class=..."
             )
 
 

@@ -19,6 +19,7 @@ from sb3_ppo_variants.algorithms.building import (
     check_net_arch,
     check_observation_space,
     check_policy_kind,
+    check_torch_can_flatten,
     choose_device,
 )
 from sb3_ppo_variants.algorithms.persistence import PersistentAlgorithm
@@ -141,9 +142,11 @@ class PPOVariant(PersistentAlgorithm):
         self._preprocessing = None
         if _init_setup_model:
             # Not in load: whatever was once trained must go on opening.
-            check_observation_space(self.observation_space, self.policy_class)
+            check_observation_space(self.observation_space, self.policy_class, self.policy_kwargs)
             check_net_arch(self.policy_kwargs.get("net_arch"), self.policy_class)
             self._setup_model()
+            if self.active_engine == "torch":
+                check_torch_can_flatten(self.policy)
 
     @property
     def settings(self) -> Settings:

@@ -48,11 +48,13 @@ def add(
 ) -> None:
     """``RolloutBuffer.add`` without its spare copies, for all of a step but the policy's outputs."""
     step = buffer.pos
+    # A Discrete space has a column in the buffer, but comes as a vector.
     if isinstance(observations, dict):
         for key, stored in buffer.observations.items():  # type: ignore[attr-defined]
-            stored[step] = observations[key] if observations[key].ndim > 1 else observations[key][:, None]
+            stored[step] = observations[key][:, None] if observations[key].ndim < stored.ndim - 1 else observations[key]
     else:
-        buffer.observations[step] = observations if observations.ndim > 1 else observations[:, None]
+        stored = buffer.observations
+        stored[step] = observations[:, None] if observations.ndim < stored.ndim - 1 else observations
     buffer.rewards[step] = rewards
     buffer.episode_starts[step] = episode_starts
     if action_masks is not None:

@@ -67,6 +67,9 @@ class RandomStreams:
         if self._state is None or self._lent_on is not None:
             yield
             return
+        with GLOBAL_GENERATORS:
+            if _stand_at(self._state):  # the caller has seeded them again, with the model's own seed
+                set_random_seed(derived_seed(np.random.randint(2**31), _FOR_THE_CALLER))
         with globals_preserved(device):
             _write_globals(self._state, device)
             self._lent_on = device
@@ -100,6 +103,13 @@ def globals_preserved(device: th.device) -> Iterator[None]:
         yield
     finally:
         _write_globals(state, device)
+
+
+def _stand_at(state: State) -> bool:
+    """Whether Python's or NumPy's global generator is where ``state`` has it."""
+    now = _read_globals(th.device("cpu"))
+    same_numpy = all(np.array_equal(now["numpy"]["state"].get(key), x) for key, x in state["numpy"]["state"].items())
+    return same_numpy or np.array_equal(now["python"][1], state["python"][1])
 
 
 def _read_globals(device: th.device) -> State:

@@ -84,7 +84,7 @@ class RolloutEnds:
 
     def finish(self, critic: Critic, observations: Observations, dones: np.ndarray, states: LstmStates) -> th.Tensor:
         """Fill the buffer's advantages and returns, with its values in units of return. Gives the last values."""
-        self._last = (map_arrays(np.ndarray.copy, observations), dones.copy(), states)
+        self._last = (map_arrays(np.array, observations), dones.copy(), states)
         return self._estimate(critic, self._buffer, self._scale)
 
     def estimate_again(

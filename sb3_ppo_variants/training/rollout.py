@@ -64,12 +64,14 @@ def run_rollout(
     watched, n_steps, steps_at_once = audience.reads_locals, audience.n_steps, env.num_envs * n_ranks
     quiet_infos = getattr(env.unwrapped, "reports_only_at_episode_ends", False)
     mask_checker, masks = MaskChecker(model.policy.action_space) if model.use_masking else None, None
+    step_env: Any = env.step
     new_obs, dones, new_states = model.position()
-    copy: Any = _copy_dict if isinstance(new_obs, dict) else np.ndarray.copy
+    ended, none_ended = ended_envs(dones), np.zeros_like(dones)
+    copy: Any = _copy_dict if isinstance(new_obs, dict) else np.array  # which keeps an image's memory layout
 
     for step in range(n_steps):
         # These are stored after the env's next step, which may write into the arrays that it gave.
-        obs, episode_starts, states = copy(new_obs), dones.copy(), new_states
+        obs, episode_starts, states = copy(new_obs), dones.copy() if ended else none_ended, new_states
         if noise_period and step % noise_period == 0:
             collector.reset_noise()
         if mask_checker:
@@ -80,7 +82,7 @@ def run_rollout(
             detail = "no action can be drawn; the weights or the observations are too large"
             raise NonFiniteError("policy output", model.num_timesteps, detail) from error
 
-        new_obs, rewards, dones, infos = env.step(env_actions)  # type: ignore[assignment]
+        new_obs, rewards, dones, infos = step_env(env_actions)
         model.num_timesteps += steps_at_once
         if rewards.dtype.kind != "f":
             rewards = rewards.astype(np.float32)  # integers would truncate the bootstrap
@@ -117,7 +119,7 @@ def run_rollout(
 
 
 def _copy_dict(observations: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {key: array.copy() for key, array in observations.items()}
+    return {key: np.array(array) for key, array in observations.items()}
 
 
 class Audience:

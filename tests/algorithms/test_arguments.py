@@ -5,10 +5,11 @@ import io
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ppo_variants import PPOVariant
 from sb3_ppo_variants.objectives import Clip
-from tests.helpers import noise_env, small_model
+from tests.helpers import VECTOR, NoiseEnv, logs_of, noise_env, small_model
 
 
 def adaptive(**options):
@@ -67,6 +68,19 @@ def test_bad_values(kwargs, message, saved):
 def test_a_misspelt_override(saved):
     with pytest.raises(ValueError, match=r"'learning_rte'. Did you mean 'learning_rate'\?"):
         PPOVariant.load(saved, learning_rte=1e-3)
+    with pytest.raises(ValueError, match=r"custom_objects: 'learning_rte'. Did you mean 'learning_rate'\?"):
+        PPOVariant.load(saved, custom_objects={"learning_rte": 1e-3})
+
+
+def test_keywords_that_scripts_pass_to_load(saved):
+    wider = spaces.Box(-9, 9, (5,))
+    keywords = {"policy": "MlpPolicy", "n_envs": 1, "observation_space": wider, "lr_schedule": lambda _: 0.125}
+    model = PPOVariant.load(saved, noise_env(observation=wider, n_envs=4), **keywords).learn(128)
+    assert (model.n_envs, model.policy.observation_space, logs_of(model)["train/learning_rate"]) == (4, wider, 0.125)
+    with pytest.warns(UserWarning, match="reset_num_timesteps has no effect in load: pass it to learn"):
+        PPOVariant.load(saved, reset_num_timesteps=False)
+    with pytest.raises(ValueError, match="has the policy ActorCriticPolicy, not policy='MlpTanhPolicy'"):
+        PPOVariant.load(saved, policy="MlpTanhPolicy")
 
 
 def test_an_unused_value_clip_mode_is_named():
@@ -74,9 +88,60 @@ def test_an_unused_value_clip_mode_is_named():
         small_model(vf_clip_mode="max")
 
 
-def test_actions_that_do_not_start_at_zero():
-    with pytest.raises(ValueError, match="does not start at 0"):
-        small_model(noise_env(spaces.Discrete(3, start=-1)))
+@pytest.mark.parametrize(
+    ("action", "observation", "message"),
+    [
+        (spaces.Discrete(3, start=-1), VECTOR, "action space .* does not start at 0"),
+        (spaces.MultiDiscrete([[2], [2]]), VECTOR, r"(?s)action space .* has the shape \(2, 1\)"),
+        (spaces.MultiBinary([2, 2]), VECTOR, r"action space .* has the shape \(2, 2\)"),
+        (spaces.Tuple([VECTOR]), VECTOR, "action space must be a Box"),
+        ("box", spaces.Discrete(300, start=1), "observation space .* does not start at 0"),
+        ("box", spaces.Dict(a=spaces.MultiDiscrete([2], start=[1])), "observation space .* does not start at 0"),
+        ("box", spaces.MultiDiscrete([[2, 3], [3, 4]]), "(?s)observation space .* is not a vector"),
+        ("box", spaces.Box(0, 1, (0,)), "observation space .* is empty"),
+        ("box", spaces.Tuple([VECTOR]), "observation space .* is not a Box"),
+    ],
+)
+def test_spaces_that_the_policy_cannot_take(action, observation, message):
+    policy = "MultiInputPolicy" if isinstance(observation, spaces.Dict) else "MlpPolicy"
+    with pytest.raises(ValueError, match=message):
+        small_model(noise_env(action, observation), policy)
+
+
+def test_spaces_that_this_policy_or_engine_cannot_take():
+    for policy, observation in [("MlpTanhPolicy", spaces.Dict(a=VECTOR)), ("MultiInputPolicy", VECTOR)]:
+        with pytest.raises(ValueError, match="the MultiInput policies are for Dict spaces"):
+            small_model(noise_env("box", observation), policy)
+    with pytest.raises(ValueError, match=r"(?s)observation space Text.* is not a Box"):
+        small_model(NoiseEnv(observation_space=spaces.Text(4)))
+    scalars = noise_env(observation=spaces.Box(0, 1, ()))
+    assert small_model(scalars).learn(64).active_engine == "fused"
+    with pytest.raises(ValueError, match="has no axis"):
+        small_model(scalars, engine="torch")
+
+
+def test_a_policy_with_its_own_preprocessing_takes_what_it_likes():
+    class FromOne(ActorCriticPolicy):
+        def extract_features(self, obs, *args):
+            return super().extract_features(obs - 1, *args)
+
+        def predict_values(self, obs):
+            return super().predict_values(obs - 1)
+
+    assert small_model(noise_env("box", spaces.Discrete(3, start=1)), FromOne).learn(64).num_timesteps == 64
+
+
+@pytest.mark.parametrize(
+    ("net_arch", "message"),
+    [
+        ({"pi": [4], "qf": [4]}, "net_arch key 'qf'.*'pi', 'vf'"),
+        ([{"shared": [4]}], "net_arch key 'shared'"),
+        ([8, {"pi": [4], "vf": [4]}], "net_arch must be a list of widths"),
+    ],
+)
+def test_what_sb3_would_drop_from_net_arch(net_arch, message):
+    with pytest.raises(ValueError, match=message):
+        small_model(policy_kwargs={"net_arch": net_arch})
 
 
 def test_numpy_scalars_are_numbers(tmp_path):

@@ -1,6 +1,5 @@
-"""Each row of the manual's table of what combines, trained for an update."""
+"""Each class with each policy, kind of space and objective, trained for an update."""
 
-import re
 from itertools import cycle
 
 import numpy as np
@@ -10,11 +9,28 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_ppo_variants
 from sb3_ppo_variants.objectives import OBJECTIVES
-from tests.helpers import ACTION_SPACES, IMAGE, ROOT, VECTOR, NoiseEnv, small_model, weights_of
+from tests.helpers import ACTION_SPACES, IMAGE, VECTOR, NoiseEnv, small_model, weights_of
 from tests.memory_envs import MaskedNoiseEnv
 
-PAGE = (ROOT / "docs/combinations.md").read_text("utf-8")
-ROWS = [line.replace("`", "").split(" | ") for line in re.findall(r"^\| (`\w*PPOVariant`.*) \|$", PAGE, re.M)]
+BOTH, CONTINUOUS, DISCRETE = ["continuous", "discrete"], ["continuous"], ["discrete"]
+# Class, policy, observations, actions, and the engine under a built-in objective.
+ROWS = [
+    ("PPOVariant", "MlpPolicy", "Plain", BOTH, "fused"),
+    ("PPOVariant", "MultiInputPolicy", "Dict", BOTH, "fused"),
+    ("PPOVariant", "CnnPolicy", "Image", BOTH, "torch"),
+    ("PPOVariant", "MultiInputPolicy", "Dict with images", BOTH, "torch"),
+    ("PPOVariant", "MlpTanhPolicy", "Plain", CONTINUOUS, "fused"),
+    ("PPOVariant", "MultiInputTanhPolicy", "Dict", CONTINUOUS, "fused"),
+    ("PPOVariant", "CnnTanhPolicy", "Image", CONTINUOUS, "torch"),
+    ("MaskablePPOVariant", "MlpPolicy", "Plain", DISCRETE, "fused"),
+    ("MaskablePPOVariant", "MultiInputPolicy", "Dict", DISCRETE, "fused"),
+    ("MaskablePPOVariant", "CnnPolicy", "Image", DISCRETE, "torch"),
+    *(
+        (form, f"{inputs}LstmPolicy", observations, actions, "torch")
+        for form, actions in [("RecurrentPPOVariant", BOTH), ("MaskableRecurrentPPOVariant", DISCRETE)]
+        for inputs, observations in [("Mlp", "Plain"), ("MultiInput", "Dict"), ("Cnn", "Image")]
+    ),
+]
 PLAIN = [VECTOR, spaces.Discrete(5), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(4)]
 OBSERVATIONS = {
     "Plain": PLAIN,
@@ -52,8 +68,7 @@ def test_the_table_has_each_class_and_policy():
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(row[:3]))
 def test_a_row_trains_under_each_objective(row):
-    form, policy, observations, actions, built_in_engine, own_engine = row
-    kinds = actions.lower().split(", ")
+    form, policy, observations, kinds, engine = row
     cases = zip(
         [*OBJECTIVES, OwnObjective()],
         cycle(OBSERVATIONS[observations]),
@@ -64,7 +79,7 @@ def test_a_row_trains_under_each_objective(row):
         model = build(form, policy, observation_space, *action, objective=objective, **clipping)
         before = weights_of(model)
         after = weights_of(model.learn(8))
-        assert model.active_engine == (built_in_engine if isinstance(objective, str) else own_engine).lower()
+        assert model.active_engine == (engine if isinstance(objective, str) else "torch")
         assert np.isfinite(after).all()
         assert not np.array_equal(before, after)
 

@@ -1,6 +1,5 @@
 """The maskable, recurrent and maskable recurrent forms, against sb3-contrib and against each other."""
 
-import copy
 import inspect
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_ppo_variants import (
@@ -40,64 +38,20 @@ from tests.helpers import (
     assert_same_training_state,
     collect,
     noise_env,
-    small_model,
     update,
     weights_of,
     zoo_configs,
 )
 from tests.memory_envs import MaskedNoiseEnv, Recall, masked_env, outcomes
+from tests.model_cases import DISCRETE, FAST, FORMS, MASKED, RECURRENT_CASES, build, check_same_updates
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(mini-batch|clipped)")
-DISCRETE = ["discrete", "multi_discrete", "multi_binary"]
-FORMS = [MaskablePPOVariant, RecurrentPPOVariant, MaskableRecurrentPPOVariant]
-MASKED = [MaskablePPOVariant, MaskableRecurrentPPOVariant]
-FAST = {"learning_rate": 3e-3, "ent_coef": 0.02}
-
-
-def build(algorithm, action="discrete", observation=VECTOR, env=None, inputs="Mlp", **kwargs):
-    recurrent = "Recurrent" in algorithm.__name__
-    env = env or (masked_env if "Maskable" in algorithm.__name__ else noise_env)(action, observation)
-    if recurrent:
-        kwargs["policy_kwargs"] = {"lstm_hidden_size": 12, **kwargs.get("policy_kwargs", {})}
-    policy = kwargs.pop("policy", f"{inputs}{'Lstm' * recurrent}Policy")
-    return small_model(env, policy, algorithm, **kwargs)
-
-
-def check_same_updates(source, target):
-    for _ in range(2):
-        collect(source)
-        target.set_parameters(copy.deepcopy(source.get_parameters()))
-        fields = {k: v for k, v in vars(source.rollout_buffer).items() if isinstance(v, np.ndarray | dict | bool)}
-        vars(target.rollout_buffer).update(copy.deepcopy(fields))
-        target.set_logger(Logger(None, []))
-        expected, actual = update(source), update(target)
-        assert_same_training_state(target, source)
-        assert {key: actual[key] for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
 @pytest.mark.parametrize("action", DISCRETE)
 def test_a_masked_update_matches_contribs(engine, action):
     kwargs = {"clip_range_vf": 0.1, "clip_range": 0.05, **FAST}
     check_same_updates(build(MaskablePPO, action, **kwargs), build(MaskablePPOVariant, action, engine=engine, **kwargs))
-
-
-class OwnSequences(RecurrentActorCriticPolicy):
-    @staticmethod
-    def _process_sequence(features, *rest):
-        return RecurrentActorCriticPolicy._process_sequence(2 * features, *rest)
-
-
-RECURRENT_CASES = {
-    "discrete": {},
-    "box": {"action": "box", "clip_range_vf": 0.1},
-    "multi_discrete": {"action": "multi_discrete", "batch_size": None},
-    "gsde": {"action": "box", "use_sde": True},
-    "two layers": {"policy_kwargs": {"n_lstm_layers": 2}},
-    "shared": {"policy_kwargs": {"shared_lstm": True, "enable_critic_lstm": False}},
-    "no critic lstm": {"policy_kwargs": {"enable_critic_lstm": False}},
-    "dict": {"observation": spaces.Dict(a=VECTOR, b=spaces.Discrete(3)), "inputs": "MultiInput"},
-    "own sequences": {"policy": OwnSequences},
-}
 
 
 @pytest.mark.parametrize("case", RECURRENT_CASES)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,11 @@ import pytest
 import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ppo_variants import Objective, PPOVariant, load_agent
 from tests.helpers import (
+    ROOT,
     Calls,
     assert_identical,
     assert_same_training_state,
@@ -118,6 +121,18 @@ def test_an_objective_whose_code_is_gone_can_be_replaced(path, tmp_path, monkeyp
         PPOVariant.load(path)
     assert PPOVariant.load(path, objective="fixed_kl").objective.kl_coef == 3
     assert load_agent(path).predict(np.zeros(5))[0] in range(4)
+
+
+@pytest.mark.parametrize(
+    "key", ["preprocessing", "extensions", "extension_states", "critic_learning_rate", "random_streams", "return_scale"]
+)
+def test_the_advice_for_a_value_that_cannot_be_restored_works(path, key):
+    small_model(VecNormalize(noise_env()), extensions="gradient_noise", critic_learning_rate=0.1).learn(64).save(path)
+    rewrite_member(path, "ppo_variant.json", lambda state: state | {key: {":pickle:": ""}})
+    with pytest.raises(ValueError, match=rf"Could not restore '{key}'.* PPOVariant.load\(\.\.\., {key}=None\)"):
+        PPOVariant.load(path)
+    PPOVariant.load(path, **{key: None}).save(path)
+    assert PPOVariant.load(path, VecNormalize(noise_env())).learn(64, reset_num_timesteps=False).num_timesteps == 128
 
 
 @pytest.mark.parametrize(
@@ -250,6 +265,12 @@ def test_files_that_cannot_be_read_say_why(path):
         archive.writestr("notes.txt", "")
     with pytest.raises(ValueError, match="not a saved model"):
         PPOVariant.load(path)
+
+
+@pytest.mark.skipif(bool(find_spec("gym")), reason="OpenAI Gym is installed")
+def test_a_file_that_needs_openai_gym_says_so():
+    with pytest.raises(ValueError, match="was saved with OpenAI Gym"):
+        PPOVariant.load(next(ROOT.glob("tests/data/zoo_run_sb3_1.0/*.zip")))
 
 
 def test_format_1_still_opens():

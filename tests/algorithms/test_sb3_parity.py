@@ -8,14 +8,12 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.utils import LinearSchedule, obs_as_tensor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
 from sb3_ppo_variants import PPOVariant
 from tests.helpers import (
     ACTION_SPACES,
-    IMAGE,
     VECTOR,
     Calls,
     assert_same_training_state,
@@ -27,6 +25,7 @@ from tests.helpers import (
     update,
     weights_of,
 )
+from tests.model_cases import WHOLE_RUNS
 
 OBSERVATION_SPACES = {
     "matrix": spaces.Box(-1, 1, (2, 3), np.float64),
@@ -110,30 +109,6 @@ def test_gradients_are_left_on_the_parameters(engine):
     ours, theirs = check_updates_match(engine, "box")
     for actual, expected in zip(ours.policy.parameters(), theirs.policy.parameters(), strict=True):
         th.testing.assert_close(actual.grad, expected.grad, rtol=1e-3, atol=1e-6)
-
-
-class HalvedAdvantages(RolloutBuffer):
-    def _get_samples(self, batch_inds, env=None):
-        samples = super()._get_samples(batch_inds)
-        return samples._replace(advantages=samples.advantages / 2)
-
-
-WHOLE_RUNS = {
-    **{action: (lambda action=action: noise_env(action), {}) for action in ACTION_SPACES},
-    "normalised": (lambda: VecNormalize(noise_env("box")), {"learning_rate": LinearSchedule(1e-3, 1e-4, 1)}),
-    "gsde": (lambda: noise_env("box"), {"use_sde": True, "sde_sample_freq": 4}),
-    "squashed": (
-        lambda: noise_env(spaces.Box(0, 5, (2,))),
-        {"use_sde": True, "ent_coef": 0.01, "policy_kwargs": {"squash_output": True, "log_std_init": -2}},
-    ),
-    "cnn": (lambda: noise_env(observation=IMAGE), {"policy": "CnnPolicy", "n_epochs": 1, "learning_rate": 1e-5}),
-    "dict": (
-        lambda: noise_env(observation=spaces.Dict(a=VECTOR, b=spaces.Discrete(3))),
-        {"policy": "MultiInputPolicy"},
-    ),
-    "buffer": (noise_env, {"rollout_buffer_class": HalvedAdvantages, "normalize_advantage": False}),
-    "rmsprop": (noise_env, {"policy_kwargs": {"optimizer_class": th.optim.RMSprop, "optimizer_kwargs": {"eps": 1e-3}}}),
-}
 
 
 @pytest.mark.parametrize("case", WHOLE_RUNS)

@@ -13,9 +13,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ppo_variants import MaskablePPOVariant, NonFiniteError, PPOVariant, RecurrentPPOVariant, load_agent
 from sb3_ppo_variants.engines.eager import graphs
 from sb3_ppo_variants.training.ranks import Ranks
-from tests.algorithms import test_masks_and_memory as forms
-from tests.algorithms.test_sb3_parity import WHOLE_RUNS
-from tests.engines.test_engines import MIXED, OTHER_MODELS
 from tests.helpers import (
     ACTION_SPACES,
     IMAGE,
@@ -31,7 +28,18 @@ from tests.helpers import (
     small_model,
     update,
 )
-from tests.training.test_distributed import check_averaged_gradient, check_whole_run, what_ranks_saw
+from tests.model_cases import (
+    DISCRETE,
+    FAST,
+    FORMS,
+    MIXED,
+    OTHER_MODELS,
+    RECURRENT_CASES,
+    WHOLE_RUNS,
+    build,
+    check_same_updates,
+)
+from tests.rank_script import check_averaged_gradient, check_whole_run, what_ranks_saw
 
 pytestmark = [
     pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA device"),
@@ -131,22 +139,22 @@ def test_resuming_is_exact_and_the_file_opens_on_the_cpu(tmp_path):
 @pytest.mark.parametrize(
     ("theirs", "ours", "kwargs"),
     [
-        *((RecurrentPPO, RecurrentPPOVariant, case) for case in forms.RECURRENT_CASES.values()),
-        *((MaskablePPO, MaskablePPOVariant, {"action": action}) for action in forms.DISCRETE),
+        *((RecurrentPPO, RecurrentPPOVariant, case) for case in RECURRENT_CASES.values()),
+        *((MaskablePPO, MaskablePPOVariant, {"action": action}) for action in DISCRETE),
     ],
 )
 def test_a_whole_run_matches_contrib(theirs, ours, kwargs, float32_cudnn):
-    expected = forms.build(theirs, device="cuda", **kwargs).learn(192)
-    assert_same_training_state(forms.build(ours, device="cuda", **kwargs).learn(192), expected)
+    expected = build(theirs, device="cuda", **kwargs).learn(192)
+    assert_same_training_state(build(ours, device="cuda", **kwargs).learn(192), expected)
 
 
-@pytest.mark.parametrize("action", forms.DISCRETE)
-@pytest.mark.parametrize("form", forms.FORMS)
+@pytest.mark.parametrize("action", DISCRETE)
+@pytest.mark.parametrize("form", FORMS)
 def test_masked_and_recurrent_kl_updates_match_the_cpus(form, action, monkeypatch):
     # cuDNN's LSTM rounds otherwise than the CPU's. The test above holds it against contrib on the same device.
     monkeypatch.setattr(th.backends.cudnn, "enabled", False)
-    kwargs = {"objective": "adaptive_kl", **forms.FAST}
-    forms.check_same_updates(*(forms.build(form, action, device=device, **kwargs) for device in ("cuda", "cpu")))
+    kwargs = {"objective": "adaptive_kl", **FAST}
+    check_same_updates(*(build(form, action, device=device, **kwargs) for device in ("cuda", "cpu")))
 
 
 @pytest.fixture
@@ -213,11 +221,14 @@ def test_two_ranks_train_one_policy(tmp_path):
     check_whole_run(*seen["whole_run", "torch"])
 
 
-def test_ranks_with_a_gpu_each_use_nccl():
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_ranks_with_a_gpu_each_use_nccl_if_torch_has_it(backend, monkeypatch):
+    if backend == "gloo":
+        monkeypatch.setattr(th.distributed, "is_nccl_available", lambda: False)
     th.distributed.init_process_group("gloo", store=th.distributed.HashStore(), rank=0, world_size=1)
     try:
         ranks, tensor = Ranks(), th.arange(3.0, device="cuda")
         assert (ranks.average([tensor], [0.5]), tensor.tolist()) == ([0.5], [0, 1, 2])
-        assert th.distributed.get_backend(ranks._on_gpus) == "nccl"
+        assert th.distributed.get_backend(ranks._on_gpus) == backend
     finally:
         th.distributed.destroy_process_group()

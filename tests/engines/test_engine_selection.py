@@ -9,7 +9,6 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
-from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -18,6 +17,7 @@ from sb3_ppo_variants import PPOVariant
 from tests.helpers import (
     Calls,
     NoiseEnv,
+    OwnBuffer,
     assert_identical,
     assert_same_training_state,
     collect,
@@ -30,10 +30,6 @@ from tests.helpers import (
 
 
 class OwnPolicy(ActorCriticPolicy):
-    pass
-
-
-class OwnBuffer(RolloutBuffer):
     pass
 
 

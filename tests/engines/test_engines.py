@@ -1,6 +1,7 @@
 """The two engines agree, sample from the policy, and repeat themselves."""
 
 import random
+import threading
 from functools import partial
 
 import numpy as np
@@ -9,14 +10,18 @@ import torch as th
 from gymnasium import spaces
 from scipy import stats
 from stable_baselines3 import PPO
+from torch import distributions as td
 from torch import nn
 
 from sb3_ppo_variants import PPOVariant
+from sb3_ppo_variants.engines.eager.optimizer import Stepper
 from sb3_ppo_variants.engines.fused import learner, mlp
+from sb3_ppo_variants.engines.fused.kernels import adam, passes
 from tests.helpers import (
     ACTION_SPACES,
     LATER_OBJECTIVES,
     OBJECTIVES,
+    TWO_THREADS,
     VECTOR,
     Calls,
     assert_identical,
@@ -26,8 +31,8 @@ from tests.helpers import (
     noise_env,
     small_model,
     update,
-    weights_of,
 )
+from tests.model_cases import MIXED, OTHER_MODELS, SDE
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(mini-batch|clipped)")
 VALUE_CLIPS = {"none": {}, "clamp": {"clip_range_vf": 0.1}, "max": {"clip_range_vf": 0.1, "vf_clip_mode": "max"}}
@@ -60,29 +65,6 @@ def test_engines_agree(objective, action, value_clip):
 def test_engines_agree_on_the_later_objectives(objective, action):
     options = {"max_ratio": 1.05} if objective == "dual_clip" else None
     check_engines_agree(lambda: noise_env(action), objective=objective, objective_kwargs=options, learning_rate=3e-3)
-
-
-MIXED = spaces.Dict(z=VECTOR, a=spaces.Discrete(3), m=spaces.MultiDiscrete([2, 4]), b=spaces.MultiBinary(2))
-SDE = {"use_sde": True, "sde_sample_freq": 4, "ent_coef": 0.05}
-OTHER_MODELS = {
-    "sde": SDE,
-    "sde_kl": SDE | {"objective": "fixed_kl"},
-    "sde_reverse_kl": SDE | {"objective": "reverse_kl", "policy_kwargs": {"net_arch": []}},
-    "sde_one_column": SDE | {"policy_kwargs": {"full_std": False}},
-    "sde_expln": SDE | {"objective": "adaptive_kl", "policy_kwargs": {"use_expln": True, "log_std_init": 0.002}},
-    "dict": {"policy": "MultiInputPolicy", "objective": "fixed_kl"},
-    "tanh_mean": {"policy": "MlpTanhPolicy", "objective": "fixed_kl", "policy_kwargs": {"ortho_init": False}},
-    "chunks": SDE | {"n_steps": 150, "batch_size": None, "objective": "fixed_kl"},
-    "chunks_plain": {"n_steps": 150, "batch_size": None, "max_grad_norm": None, "ent_coef": 0.05},
-    "wide": {"batch_size": 60, "learning_rate": 3e-4, "policy_kwargs": {"net_arch": [250, 203]}},
-    "critic": {"critic_learning_rate": 1e-2, "critic_epochs": 5, "target_kl": 0.002},
-    "shorter_critic": {"critic_epochs": 1, "fixed_std": 0.5},
-    "from_returns": {"recompute_advantage": "returns", "standardize_returns": True, "clip_range_vf": 0.1},
-    "from_gae": {"recompute_advantage": "gae", "standardize_returns": True},
-    "averaged": {"extensions": "averaged_reference"},
-    "averaged_kl": {"extensions": "averaged_reference", "objective": "adaptive_kl"},
-    "adaptive_rate": {"extensions": "kl_adaptive_lr", "critic_learning_rate": 1e-3},
-}
 
 
 @pytest.mark.parametrize("case", OTHER_MODELS)
@@ -137,21 +119,37 @@ def test_gsde_noise_lasts_for_its_period_and_has_its_variance():
 
 
 @pytest.mark.parametrize("case", ["sde_kl", "critic", "from_gae"])
-def test_a_second_thread_changes_nothing_but_the_speed(case):
+def test_a_second_thread_changes_nothing_but_the_speed(case, monkeypatch):
+    step, stepping_threads = adam.step, set()
+    monkeypatch.setattr(adam, "step", lambda *args: stepping_threads.add(threading.current_thread()) or step(*args))
+
     def run(threads):
         th.set_num_threads(threads)
         try:
-            return small_model(
-                noise_env("box"),
-                **OTHER_MODELS[case],
-                batch_size=64,
-                engine="fused",
-                policy_kwargs={"net_arch": [256, 256], "ortho_init": False},
-            ).learn(128)
+            return small_model(noise_env("box"), **OTHER_MODELS[case], **TWO_THREADS, engine="fused").learn(128)
         finally:
             th.set_num_threads(1)
 
-    assert_identical(run(2), run(1))
+    alone = run(1)
+    assert stepping_threads == {threading.current_thread()}
+    assert_identical(run(2), alone)
+    assert len(stepping_threads) > 1
+
+
+def test_each_engine_does_its_own_arithmetic(engine, monkeypatch):
+    """Otherwise the engines would agree trivially."""
+    calls = set()
+
+    def note(owner, name, engine_of):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: calls.add((engine_of, name)) or function(*args))
+
+    for owner, name in [(passes, "act"), (passes, "compute_gradients"), (adam, "step")]:
+        note(owner, name, "fused")
+    for owner, name in [(td.Categorical, "sample"), (th.Tensor, "backward"), (Stepper, "step")]:
+        note(owner, name, "torch")
+    small_model(engine=engine).learn(64)
+    assert [engine_of for engine_of, _ in calls] == [engine] * 3
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -197,36 +195,3 @@ def test_sampling_follows_the_policy(engine, action):
     # Independent across dimensions, envs (the next sample) and steps (eight samples on).
     correlations = np.corrcoef([*samples, np.roll(samples[0], 1), np.roll(samples[0], 8)])
     assert np.abs(correlations - np.eye(len(correlations))).max() < 0.06
-
-
-@pytest.mark.parametrize("action", ["box", "discrete"])
-def test_a_seed_fixes_the_run_whatever_else_the_process_does(engine, action):
-    first, second, other = (
-        small_model(noise_env(action), engine=engine, objective="adaptive_kl", seed=seed) for seed in (3, 3, 4)
-    )
-    first.learn(192)
-    other.learn(192)
-    for _ in range(3):
-        np.random.rand(), th.rand(1)
-        second.learn(64, reset_num_timesteps=False)
-    assert_identical(first, second)
-    assert not np.allclose(weights_of(first), weights_of(other))
-
-
-def test_a_seeded_run_leaves_the_callers_random_numbers_alone(engine):
-    model = small_model(engine=engine)
-    draws = []
-    for learns in (False, True):
-        random.seed(1), np.random.seed(1), th.manual_seed(1)
-        model.learn(64 * learns)
-        draws.append((random.random(), np.random.rand(), th.rand(1).item()))
-    assert draws[0] == draws[1]
-
-
-def test_unseeded_runs_follow_the_global_generators(engine):
-    def run(global_seed):
-        np.random.seed(global_seed), th.manual_seed(global_seed)
-        return weights_of(small_model(engine=engine, seed=None).learn(64))
-
-    assert np.array_equal(run(0), run(0))
-    assert not np.allclose(run(0), run(1))

@@ -23,6 +23,7 @@ from tests.helpers import (
     IMAGE,
     OBJECTIVES,
     VECTOR,
+    OwnBuffer,
     assert_same_training_state,
     collect,
     logs_of,
@@ -109,10 +110,6 @@ class NoisyExtractor(BaseFeaturesExtractor):
 
     def forward(self, observations):
         return self.layers(observations)
-
-
-class OwnBuffer(RolloutBuffer):
-    pass
 
 
 NOISY = {"policy_kwargs": {"features_extractor_class": NoisyExtractor}}

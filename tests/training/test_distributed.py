@@ -2,50 +2,17 @@
 
 import csv
 import json
-import pickle
 import signal
 
 import numpy as np
 import psutil
 import pytest
-import torch as th
-from stable_baselines3.common.logger import Logger
+from torch import distributed as dist
 
 from sb3_ppo_variants import ConfigError, bench, load_config, train
-from tests.helpers import noise_env, small_model, torchrun, toy_config, wait_for
-from tests.rank_script import ONE_STEP
-
-
-def what_ranks_saw(folder, device):
-    job = torchrun("-m", "tests.rank_script", folder, device)
-    _, errors = job.communicate(timeout=300)
-    assert job.returncode == 0, errors
-    first, second = (pickle.loads((folder / f"{rank}.pkl").read_bytes()) for rank in (0, 1))
-    return {case: (first[case], second[case]) for case in first}
-
-
-def check_averaged_gradient(first, second):
-    alone = small_model(noise_env("box", n_envs=4), engine="torch", **ONE_STEP)
-    for name in ("observations", "actions", "values", "log_probs", "advantages", "returns"):
-        setattr(alone.rollout_buffer, name, np.concatenate([first["buffer"][name], second["buffer"][name]]))
-    alone.rollout_buffer.full = alone.rollout_buffer.generator_ready = True
-    alone.set_logger(Logger(None, []))
-    alone.train()
-    assert not np.allclose(first["buffer"]["observations"], second["buffer"]["observations"])
-    th.testing.assert_close(first["gradients"], [p.grad for p in alone.policy.parameters()], rtol=1e-4, atol=1e-6)
-
-
-def check_whole_run(first, second):
-    raw = np.concatenate([first.pop("raw"), second.pop("raw")])
-    np.testing.assert_equal(first, second)
-    assert len(np.unique(raw, axis=0)) == first["steps"] == 512
-    assert first["n_updates"] < 4 * 3
-    assert first["kl_coef"] != 1
-    # The statistics also hold each env's first observation.
-    assert first["moments"]["count"] == pytest.approx(516, abs=1e-3)
-    np.testing.assert_allclose(
-        [first["moments"]["mean"], first["moments"]["var"]], [raw.mean(0), raw.var(0)], atol=0.04
-    )
+from sb3_ppo_variants.training.ranks import Ranks
+from tests.helpers import torchrun, toy_config, wait_for
+from tests.rank_script import check_averaged_gradient, check_whole_run, what_ranks_saw
 
 
 def test_a_users_script_under_torchrun(tmp_path):
@@ -60,6 +27,8 @@ def test_a_users_script_under_torchrun(tmp_path):
     np.testing.assert_allclose(halfway, (alone + alone.mean(0)) / 2, atol=1e-6)
     np.testing.assert_array_equal(joined[0], joined[1])
     assert seen["local stop"][0]["n_updates"] == seen["local stop"][1]["n_updates"] < 20
+    np.testing.assert_equal(*seen["two threads"])
+    assert seen["two threads"][0][1] == 1
 
     # Rank 1 stops 8 steps into its second rollout, and rank 0 at the end of its own.
     assert seen["stopped"][0][0] == 2 * (64 + 40)
@@ -123,3 +92,12 @@ def test_what_has_no_ranks_is_refused_under_torchrun(monkeypatch, tmp_path):
         train(toy_config(algo="dqn"))
     with pytest.raises(ConfigError, match=r"bench.*torchrun"):
         bench([toy_config()], tmp_path)
+
+
+def test_a_torch_build_without_nccl_sends_gpu_tensors_through_gloo(monkeypatch):
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: False)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert dist.get_backend(Ranks()._on_gpus) == "gloo"
+    finally:
+        dist.destroy_process_group()

@@ -10,9 +10,13 @@ from torch import nn
 from torch.distributions import kl_divergence
 
 from sb3_ppo_variants import AuxiliaryLoss, NonFiniteError, PPOVariant, RecurrentPPOVariant, load_agent
+from sb3_ppo_variants.objectives.loss import Reference, Term
+from sb3_ppo_variants.training.extensions.base import Extension, trainable
+from tests.by_hand import WHOLE_BATCH, assert_same_weights, clip_loss, rows_of
 from tests.helpers import (
     IMAGE,
     VECTOR,
+    OwnBuffer,
     assert_identical,
     assert_same_training_state,
     collect,
@@ -21,7 +25,6 @@ from tests.helpers import (
     update,
     weights_of,
 )
-from tests.training.test_options import WHOLE_BATCH, OwnBuffer, assert_same_weights, clip_loss, rows_of
 
 ONE_STEP = WHOLE_BATCH | {"n_epochs": 1}
 
@@ -216,3 +219,36 @@ def test_reverse_kl_is_new_to_old(engine):
         new = model.policy.get_distribution(obs).distribution
     assert logged == pytest.approx(kl_divergence(new, old).sum(1).mean().item(), rel=1e-4)
     assert logged != pytest.approx(kl_divergence(old, new).sum(1).mean().item(), rel=1e-2)
+
+
+class KLTerm(Term):
+    def evaluate(self, batch, reference):
+        return reference.kl, {"auxiliary_loss": reference.kl}
+
+
+class StaysNear(Extension):
+    def __init__(self, other):
+        self.other = Reference(trainable(other))
+
+    def terms(self):
+        return [KLTerm(weight=2, reference=self.other, needs_kl=True)]
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"rollout_buffer_class": OwnBuffer}])
+def test_terms_measure_against_different_references(kwargs):
+    other = small_model(noise_env("box"), seed=1, policy_kwargs={"ortho_init": False}).policy
+    model = collect(small_model(noise_env("box"), extensions=StaysNear(other), **WHOLE_BATCH, **kwargs))
+    policy = copy.deepcopy(model.policy)
+    obs, actions, old, advantages, returns = rows_of(
+        model.rollout_buffer, "observations", "actions", "log_probs", "advantages", "returns"
+    )
+    with th.no_grad():
+        fixed = other.get_distribution(obs).distribution
+    for _ in range(3):
+        values, log_probs, _ = policy.evaluate_actions(obs, actions)
+        kl = kl_divergence(fixed, policy.action_dist.distribution).sum(1).mean()
+        policy.optimizer.zero_grad()
+        (clip_loss(log_probs, old, advantages) + 0.5 * (values.flatten() - returns).square().mean() + 2 * kl).backward()
+        policy.optimizer.step()
+    assert update(model)["train/auxiliary_loss"] > 1e-3
+    assert_same_weights(model.policy, policy)

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch as th
 from stable_baselines3 import PPO
-from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ppo_variants import PPOVariant, RecurrentPPOVariant
+from tests.by_hand import WHOLE_BATCH, assert_same_weights, clip_loss, rows_of
 from tests.helpers import (
     IMAGE,
     Calls,
+    OwnBuffer,
     assert_identical,
     assert_same_training_state,
     collect,
@@ -23,27 +24,12 @@ from tests.helpers import (
     update,
 )
 
-WHOLE_BATCH = {"batch_size": None, "max_grad_norm": None, "normalize_advantage": False, "learning_rate": 3e-3}
-
 
 def parts_of(policy):
     named = dict(policy.named_parameters())
     return [p for name, p in named.items() if "value_net" not in name], [
         p for name, p in named.items() if "value_net" in name
     ]
-
-
-def rows_of(buffer, *names):
-    return [th.tensor(buffer.swap_and_flatten(getattr(buffer, name))).float().squeeze(-1) for name in names]
-
-
-def clip_loss(log_probs, old_log_probs, advantages):
-    ratio = (log_probs - old_log_probs).exp()
-    return -th.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
-
-
-def assert_same_weights(actual, expected):
-    th.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=1e-4, atol=2e-5)
 
 
 def test_separate_optimizers_written_out_give_the_same_update(engine):
@@ -227,10 +213,6 @@ def test_everything_together_resumes_exactly_and_opens_in_sb3(engine, tmp_path):
     assert_identical(resumed, start().learn(256))
     assert (resumed.max_grad_norm, resumed.batch_size) == (None, None)
     assert PPO.load(tmp_path / "model", noise_env("box")).learn(64).num_timesteps == 64
-
-
-class OwnBuffer(RolloutBuffer):
-    pass
 
 
 @pytest.mark.parametrize(

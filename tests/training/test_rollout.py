@@ -10,10 +10,12 @@ from stable_baselines3.common import callbacks as sb3
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils._pytree import tree_leaves
 
 from sb3_ppo_variants import PPOVariant
 from tests.helpers import (
     ACTION_SPACES,
+    VECTOR,
     Calls,
     NoiseEnv,
     assert_identical,
@@ -170,6 +172,38 @@ def test_the_env_gets_clipped_actions_and_the_buffer_raw_ones(engine):
     stored = collect(small_model(env, engine=engine)).rollout_buffer.actions[:, 0]
     assert np.abs(stored).max() > 1
     np.testing.assert_array_equal(received, stored.clip(-1, 1))
+
+
+class Recycling(VecEnvWrapper):
+    """Writes each step into the same arrays, insists that they come back unchanged, and scribbles on its actions."""
+
+    def reset(self):
+        self.arrays, self.given = [self.venv.reset(), np.zeros(2, np.float32), np.zeros(2, bool)], None
+        return self.arrays[0]
+
+    def step_async(self, actions):
+        self.venv.step_async(actions.copy())
+        actions[...] = 0
+
+    def step_wait(self):
+        if self.given:
+            np.testing.assert_equal(self.arrays, self.given)
+        *self.given, infos = self.venv.step_wait()
+        for own, new in zip(tree_leaves(self.arrays), tree_leaves(self.given), strict=True):
+            own[...] = new
+        return *self.arrays, infos
+
+
+@pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.parametrize("action", [*ACTION_SPACES, "dict"])
+def test_an_envs_arrays_are_its_own(engine, action, watched):
+    def run(wrap):
+        is_dict = action == "dict"
+        env = wrap(noise_env("box", spaces.Dict(a=VECTOR, b=VECTOR)) if is_dict else noise_env(action))
+        model = small_model(env, "MultiInputPolicy" if is_dict else "MlpPolicy", engine=engine)
+        return model.learn(128, Calls() if watched else None)
+
+    assert_identical(run(Recycling), run(lambda env: env))
 
 
 def test_subprocess_envs_give_the_same_run():
