@@ -1,4 +1,4 @@
-"""The exceptions that callers may want to catch by type."""
+"""The exceptions and warnings that callers may want to catch by type."""
 
 
 class NonFiniteError(ValueError):
@@ -24,6 +24,10 @@ class NonFiniteError(ValueError):
 
 class ConfigError(ValueError):
     """A config, a suite or a run folder cannot be used as given. The message says where, and what to change."""
+
+
+class CutEpisodesWarning(Warning):
+    """Evaluation episodes reached ``eval_max_steps``, so a score covers only their first steps."""
 
 
 class RunInterrupted(Exception):

@@ -68,13 +68,21 @@ class Output:
     :param kind: What the file is, such as ``"video"``
     :param is_unmarked_output: Knows this kind of output by its content. It is asked about files that we have no record
         of: copies, and those of version 0.1.0
+    :param may_be_edited: For a file whose content the caller carries over. It is known by its content alone
     :raises ConfigError: If the path is taken by anything else
     """
 
-    def __init__(self, path: Path, kind: str, is_unmarked_output: Callable[[Path], bool] = lambda _: False) -> None:
-        self.path, self._kind, self._is_unmarked_output = path, kind, is_unmarked_output
+    def __init__(
+        self,
+        path: Path,
+        kind: str,
+        is_unmarked_output: Callable[[Path], bool] = lambda _: False,
+        may_be_edited: bool = False,
+    ) -> None:
+        self.path, self._kind = path, kind
+        self._is_unmarked_output, self._may_be_edited = is_unmarked_output, may_be_edited
         self._file = path.resolve()
-        self._record = self._file.parent / RECORDS / "outputs" / self._file.name
+        self._record = self._file.parent / RECORDS / f"{self._file.name}.sha256"
         self._checked_stamps()
 
     def write(self, content: bytes) -> None:
@@ -82,8 +90,11 @@ class Output:
             write_atomically(self.path, content)
             return
         with lock_in(self._file.parent, "outputs"):
+            before, stamp = self._checked_stamps(), self._stamp(content)
+            if before == [stamp] and self._record.exists():
+                return
             # Both stamps are recorded first, so that after a kill whichever content is there is known for ours.
-            write_atomically(self._record, "\n".join([*self._checked_stamps(), self._stamp(content)]).encode())
+            write_atomically(self._record, "\n".join([*before, stamp]).encode())
             write_atomically(self._file, content)
 
     def remove(self) -> None:
@@ -100,6 +111,8 @@ class Output:
             return []
         _check_writable(self._file)
         recorded = self._record.read_text("utf-8", "replace").splitlines() if self._record.exists() else []
+        if self._may_be_edited and all(stamp.endswith(f" {self._kind}") for stamp in recorded):
+            recorded = []
         if recorded or self._is_unmarked_output(self._file) or not self._file.stat().st_size:
             content = self._file.read_bytes()
             if not recorded or not content or self._stamp(content) in recorded:

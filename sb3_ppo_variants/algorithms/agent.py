@@ -37,7 +37,7 @@ class Agent(MaskedPredictor):
         self._stacks = _FrameStacks(self.chain.blank_frames)
 
     @classmethod
-    def from_model(cls, model: BaseAlgorithm, *, leave_out_wrappers: bool = True) -> "Agent":
+    def from_model(cls, model: BaseAlgorithm, *, leave_out_wrappers: bool = False) -> "Agent":
         """From a live model, ours or SB3's. It shares the policy, and freezes a copy of the normaliser's statistics.
 
         :param leave_out_wrappers: As for ``load_agent``

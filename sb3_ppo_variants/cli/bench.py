@@ -32,14 +32,14 @@ def run(args: argparse.Namespace) -> int:
 
     configs = load_suite(args.suite, args.seeds, args.baseline, **overrides_from(args))
     root = args.run_dir or Path("runs", Path(args.suite).stem)
-    if args.dry_run:
-        for config in configs:
-            print(f"{run_dir_of(config, root)}  {config['n_timesteps']:,} steps  from {config.source}")
-        return 0
     remarks = [f"{c.env_id}: {c.source}" for c in configs]
     remarks += [f"{c.env_id}, {c.label}: {note}" for c in configs for note in c.notes]
     for remark in dict.fromkeys(remarks):
         say(remark)
+    if args.dry_run:
+        for config in configs:
+            print(f"{run_dir_of(config, root)}  {config['n_timesteps']:,} steps  from {config.source}")
+        return 0
 
     outcomes = bench(
         configs,
@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> int:
         score=args.score,
     )
     for outcome in outcomes:
-        if outcome.error:
-            print(f"{outcome.status}: {outcome.run_dir}: {outcome.error}")
+        if outcome.error or outcome.note:
+            print(f"{outcome.status}: {outcome.run_dir}: {outcome.error or outcome.note}")
     counts = Counter(outcome.status for outcome in outcomes)
     print(f"{', '.join(f'{n} {status}' for status, n in counts.items())}. To compare them: ppo-variants report {root}")
     return int("failed" in counts)

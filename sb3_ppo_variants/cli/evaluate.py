@@ -3,9 +3,12 @@
 import argparse
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sb3_ppo_variants.cli.flags import add_baseline_flag, add_pairs, parse_pairs
+
+if TYPE_CHECKING:
+    from sb3_ppo_variants.runs.evaluation import Episode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ppo_variants.reports.episodes import paired_differences, write_episodes
+    from sb3_ppo_variants.reports.statistics import paired_differences
     from sb3_ppo_variants.reports.text import with_interval
-    from sb3_ppo_variants.runs.scoring import evaluate
+    from sb3_ppo_variants.runs.scoring import episodes_file, episodes_table, evaluate
 
+    table = episodes_file(args.csv) if args.csv else None
     shared = {"seed": args.seed, "best": args.load_best, "env_kwargs": parse_pairs(args.env_kwargs)}
     played = {rule: evaluate(args.run_dir, args.episodes, baseline=rule, **shared) for rule in args.baseline}
     own = evaluate(
@@ -38,20 +42,20 @@ def run(args: argparse.Namespace) -> int:
     _describe("Score", own)
     for rule, episodes in played.items():
         _describe(f"Baseline {rule}", episodes)
-        for name, difference in paired_differences(own, episodes).items():
+        figures = ([{"reward": each.reward, **each.metrics} for each in side] for side in (own, episodes))
+        for name, difference in paired_differences(*figures).items():
             print(f"  paired difference in {name}, model less baseline: {with_interval(difference)}")
-    if args.csv:
-        write_episodes(args.csv, {"model": own, **played})
+    if table:
+        table.write(episodes_table({"model": own, **played}))
     return 0
 
 
-def _describe(title: str, episodes: list[Any]) -> None:
-    from sb3_ppo_variants.runs.evaluation import means_of
+def _describe(title: str, episodes: "list[Episode]") -> None:
+    from sb3_ppo_variants.reports.text import number, with_spread
+    from sb3_ppo_variants.runs.evaluation import count_cut, means_of
 
-    _, rewards, lengths, _ = zip(*episodes, strict=True)
-    print(
-        f"{title}: {statistics.fmean(rewards):.2f} +/- {statistics.pstdev(rewards):.2f} over {len(rewards)} episodes "
-        f"(from {min(rewards):.2f} to {max(rewards):.2f}; mean length {statistics.fmean(lengths):.1f})"
-    )
+    rewards, length = [each.reward for each in episodes], statistics.fmean(each.length for each in episodes)
+    score = with_spread(statistics.fmean(rewards), statistics.pstdev(rewards), len(episodes), count_cut(episodes))
+    print(f"{title}: {score} (from {number(min(rewards), 2)} to {number(max(rewards), 2)}; mean length {length:.1f})")
     for name, value in list(means_of(episodes).items())[1:]:
         print(f"  {name}: {value:.4g}")

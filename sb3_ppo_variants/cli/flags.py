@@ -46,7 +46,7 @@ def add_baseline_flag(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="RULE",
-        help="compare with random or module:function",
+        help="compare with random, module:function or module:Class",
     )
 
 

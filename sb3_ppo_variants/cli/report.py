@@ -15,19 +15,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_ppo_variants.reports.report import report
+    from sb3_ppo_variants.reports.report import report, report_outputs
     from sb3_ppo_variants.reports.text import with_interval
 
     if args.baseline:
         from sb3_ppo_variants.runs.sweeps import add_baselines
 
+        report_outputs(args.directory, args.output)  # refuses before the baselines are played
         add_baselines(args.directory, args.baseline)
     result = report(args.directory, args.output, args.score, args.minimize, args.results)
     means = result.comparison.means
     widths = [max((len(key[column]) for key in means), default=0) for column in (0, 1)]
-    for (env, setting), mean in means.items():
+    for env, setting in means:
         seeds = len(result.comparison.scores[env, setting])
-        print(f"{env:{widths[0]}}  {setting:{widths[1]}}  {with_interval(mean)}  n={seeds}")
+        print(f"{env:{widths[0]}}  {setting:{widths[1]}}  {result.comparison.described_mean(env, setting)}  n={seeds}")
     for (env, setting, rule), difference in result.comparison.differences_from_baselines().items():
         print(f"{env}: {setting} less {rule}, paired: {with_interval(difference)}")
     for problem in result.problems:

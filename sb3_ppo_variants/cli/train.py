@@ -45,7 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = config_from(args, "seed", "eval_freq", "eval_episodes", "save_freq", "stop_reward")
     if args.dry_run:
-        print(config.to_yaml() if is_first_rank() else "", end="")
+        from sb3_ppo_variants.config.env_checks import completed
+
+        print(completed(config).to_yaml() if is_first_rank() else "", end="")
         return 0
 
     from sb3_ppo_variants.runs.folder import new_run_dir
@@ -111,6 +113,8 @@ def _train(config: Any, run_dir: Path, args: argparse.Namespace) -> int:
 
 
 def _print_summary(summary: dict[str, Any], criterion: str) -> None:
+    from sb3_ppo_variants.reports.text import with_spread
+
     if evaluations := summary["evaluations"]:
         shown = evaluations[:: -(-len(evaluations) // 20)]
         low, high = min(reward for _, reward in shown), max(reward for _, reward in shown)
@@ -122,9 +126,7 @@ def _print_summary(summary: dict[str, Any], criterion: str) -> None:
     if summary["status"] == "diverged":
         print(f"Diverged after {steps}: {summary['error']}")
     else:
-        score = f"{summary['mean_reward']:.2f} +/- {summary['std_reward']:.2f}"
-        print(
-            f"{summary['status'].capitalize()} after {steps}. Score: {score} over {summary['n_eval_episodes']} episodes"
-        )
+        figures = (summary.get(key, 0) for key in ("mean_reward", "std_reward", "n_eval_episodes", "cut_episodes"))
+        print(f"{summary['status'].capitalize()} after {steps}. Score: {with_spread(*figures)}")
     for name, value in summary.get("metrics", {}).items():
         print(f"{name}: {value:.4g}")

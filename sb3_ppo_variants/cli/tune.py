@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sb3_ppo_variants.config.expressions import Code
     from sb3_ppo_variants.config.run_config import blamed_on
-    from sb3_ppo_variants.reports.text import with_interval
+    from sb3_ppo_variants.reports.text import number, with_interval
     from sb3_ppo_variants.runs.layout import folder_name
     from sb3_ppo_variants.studies.records import outcome_of
     from sb3_ppo_variants.studies.study import tune
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"Trials: {', '.join(f'{n} {name}' for name, n in Counter(map(outcome_of, result.trials)).items())}")
     print(f"{'':16}{'in the search':>14}  on fresh seeds")
     for each in result.finalists:
-        search_score = "-" if each.search_score is None else f"{each.search_score:.1f}"
-        print(f"{each.name:16}{search_score:>14}  {with_interval(each.estimate)}")
+        search_score = "-" if each.search_score is None else number(each.search_score, 1)
+        print(f"{each.name:16}{search_score:>14}  {'; '.join([with_interval(each.estimate), *each.remarks])}")
     print(f"{result.verdict}\nTo train it: ppo-variants train --conf-file {run_dir / 'best.yml'}")
     return 0

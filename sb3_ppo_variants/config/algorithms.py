@@ -8,6 +8,8 @@ from typing import Any
 from sb3_ppo_variants.errors import missing_extra
 
 DEFAULT_ALGO = "ppo_variant"
+#: The policy that suits the env, which is known only once that is built.
+AUTO_POLICY = "auto"
 # A run sets these itself.
 _NOT_FROM_CONFIGS = ("env", "tensorboard_log", "verbose", "_init_setup_model")
 

@@ -1,14 +1,15 @@
 """Finds the entry of a zoo-style file that serves an env."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from sb3_ppo_variants.checks import did_you_mean
-from sb3_ppo_variants.config import local_code, values, yaml_io
+from sb3_ppo_variants.config import yaml_io
 from sb3_ppo_variants.config.resolve import resolve_entry
-from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
+from sb3_ppo_variants.config.run_config import RunConfig
 from sb3_ppo_variants.envs import registry
 from sb3_ppo_variants.errors import ConfigError
 
@@ -29,7 +30,9 @@ def load_config(
 class ConfigFile:
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self._name = "the shipped ppo.yml" if path is None else str(path)
-        self._entries = yaml_io.read_mapping(yaml_io.SHIPPED / "ppo.yml" if path is None else Path(path))
+        entries = yaml_io.read_mapping(yaml_io.SHIPPED / "ppo.yml" if path is None else Path(path))
+        # The config.yml that RL Zoo saves with a run is one entry, without its env's id.
+        self._entries = {"default": dict(entries)} if isinstance(entries, OrderedDict) else entries
 
     def resolve(self, env_id: str | None, overrides: Mapping[str, Any], overrides_source: str) -> RunConfig:
         if loose := [key for key, value in self._entries.items() if isinstance(value, str | int | float)]:
@@ -50,11 +53,11 @@ class ConfigFile:
             if name in self._entries:
                 return name
         default = self._entries.get("default")
-        packages = overrides.get("gym_packages") or (isinstance(default, dict) and default.get("gym_packages")) or []
-        with blamed_on(self._name, "gym_packages"):
-            packages = values.check_value("gym_packages", packages, {})
-        local_code.find_paths(env_id, {"gym_packages": packages})
-        fallback = "atari" if registry.is_atari(registry.find_spec(env_id, packages)) else "default"
+        packages = overrides.get("gym_packages") or (isinstance(default, dict) and default.get("gym_packages"))
+        # Whether the user's own modules register it shows only when they are imported, as a run begins.
+        unseen = (packages or ":" in env_id) and not registry.is_atari_id(env_id)
+        is_atari = not unseen and registry.is_atari(registry.find_spec(env_id.rpartition(":")[2]))
+        fallback = "atari" if is_atari else "default"
         for name in (fallback, "default"):
             if name in self._entries:
                 return name

@@ -1,33 +1,27 @@
 """Turns a config into an env. Whatever fails here is blamed on its key."""
 
-from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_ppo_variants.config import local_code
+from sb3_ppo_variants.config.baselines import RulePlayer
 from sb3_ppo_variants.config.expressions import called, with_code_loaded
-from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
+from sb3_ppo_variants.config.run_config import RunConfig
 from sb3_ppo_variants.envs import registry
+from sb3_ppo_variants.envs.batched import BatchedVecEnv
 from sb3_ppo_variants.envs.envpool_vector import EnvPoolVecEnv
-from sb3_ppo_variants.envs.episodes import EpisodeListener
+from sb3_ppo_variants.envs.episodes import EpisodeAccount, EpisodeListener, OnEpisode, OutermostLayer
 from sb3_ppo_variants.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv
 from sb3_ppo_variants.envs.lean_normalize import LeanVecNormalize
-from sb3_ppo_variants.envs.metrics import EpisodeMetrics
-from sb3_ppo_variants.envs.trial import try_out
-from sb3_ppo_variants.errors import ConfigError
-
-# The side below which NatureCNN's convolutions do not fit.
-_SMALLEST_IMAGE = 36
+from sb3_ppo_variants.envs.processes import ProcessVecEnv
 
 
 def env_spec(config: RunConfig) -> gym.envs.registration.EnvSpec:
@@ -35,63 +29,45 @@ def env_spec(config: RunConfig) -> gym.envs.registration.EnvSpec:
     return registry.find_spec(config.env_id, config.get("gym_packages", ()))
 
 
-def make_one_env(config: RunConfig, fallback_time_limit: int | None = None) -> gym.Env:
+def make_one_env(config: RunConfig) -> gym.Env:
     if config.get("vec_env") == "envpool":  # whose env_kwargs may mean nothing to Gymnasium's env
         config = for_evaluation(config)
     spec = env_spec(config)
-    if spec.max_episode_steps is None and not registry.is_atari(spec):
-        spec = replace(spec, max_episode_steps=fallback_time_limit)
     with config.blamed_for("env_kwargs" if "env_kwargs" in config.settings else None), registry.extras_named(spec):
         # `check_env` does the checker's work, once, and with errors in place of warnings. Monitor enforces order.
         env = gym.make(
             replace(spec, disable_env_checker=True, order_enforce=False),
             **with_code_loaded(config.get("env_kwargs", {})),
         )
+    player = RulePlayer(env, config) if "baseline" in config.settings else None
+    env = account = EpisodeAccount(player or env, **config.get("monitor_kwargs", {}))
     with config.blamed_for("env_wrapper"), registry.extras_named(spec):
-        env = _wrapped(Monitor(env, **config.get("monitor_kwargs", {})), config.get("env_wrapper", ()))
-    return EpisodeMetrics(env, config["metrics"]) if "metrics" in config.settings else env
+        for call in config.get("env_wrapper", ()):
+            env = called(call, env)
+            if player:
+                player.take_over(env)
+    if env is account and "metrics" not in config.settings:
+        return env
+    return OutermostLayer(env, account, config.get("metrics", {}))
 
 
 def for_evaluation(config: RunConfig) -> RunConfig:
     """As in the Zoo, ``eval_env_kwargs`` take the place of ``env_kwargs``. Only separate envs can each have a seed."""
-    settings = {key: value for key, value in config.settings.items() if key not in ("eval_env_kwargs", "vec_env")}
     variant = {"env_kwargs": config["eval_env_kwargs"]} if "eval_env_kwargs" in config.settings else {}
-    return replace(config, settings=settings | variant)
+    batched = [] if config.get("vec_env") == "subproc" else ["vec_env"]
+    return config.without("eval_env_kwargs", *batched).with_settings(**variant)
 
 
-def check_env(config: RunConfig) -> None:
-    variants = [config, for_evaluation(config)] if "eval_env_kwargs" in config.settings else [config]
-    for variant in variants:
-        with closing(make_one_env(variant)) as env, blamed_on(f"A trial of {config.env_id}", errors=Exception):
-            try_out(env, config.get("metrics", ()))
+def build_env(config: RunConfig, n_envs: int, on_episode: OnEpisode = lambda *_: None) -> VecEnv:
+    """In the Zoo's order: Monitor, ``env_wrapper``, the vector env, ``vec_env_wrapper``, normaliser, frame stack.
 
-
-def suitable_policy(config: RunConfig) -> str:
-    try:
-        with closing(make_one_env(config)) as env:
-            space = env.observation_space
-    except ConfigError:
-        return "MlpPolicy"  # the config can still be read, and building its run will say what is wrong
-    if isinstance(space, gym.spaces.Dict):
-        return "MultiInputPolicy"
-    return "CnnPolicy" if is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_IMAGE else "MlpPolicy"
-
-
-def action_space_of(config: RunConfig) -> gym.Space:
-    with closing(make_one_env(config)) as env:
-        return env.action_space
-
-
-def build_env(
-    config: RunConfig,
-    n_envs: int,
-    on_episode: Callable[[int, dict[str, Any]], None] = lambda *_: None,
-    fallback_time_limit: int | None = None,
-) -> VecEnv:
-    """In the Zoo's order: Monitor, ``env_wrapper``, the vector env, ``vec_env_wrapper``, normaliser, frame stack."""
-    env: VecEnv = EpisodeListener(_vector_env(config, n_envs, fallback_time_limit), on_episode)
-    with config.blamed_for("vec_env_wrapper"):
-        env = _wrapped(env, config.get("vec_env_wrapper", ()))
+    :param on_episode: Called with the env's index and the record of each episode that ends
+    """
+    env = wrapped_envs(config, n_envs)
+    if isinstance(env.unwrapped, BatchedVecEnv):
+        env.unwrapped.on_episode = on_episode
+    else:
+        env = EpisodeListener(env, on_episode)
     if "baseline" in config.settings:
         return env
     # A replay buffer stores what enters the normaliser, so there the frames must be stacked first.
@@ -101,10 +77,24 @@ def build_env(
     return BaseAlgorithm._wrap_env(env)
 
 
-def _vector_env(config: RunConfig, n_envs: int, fallback_time_limit: int | None) -> VecEnv:
-    kind, makers = config.get("vec_env", "dummy"), [partial(make_one_env, config, fallback_time_limit)] * n_envs
-    if kind in ("dummy", "subproc"):
-        return (LeanDummyVecEnv if kind == "dummy" else SubprocVecEnv)(makers)  # type: ignore[arg-type]
+def wrapped_envs(config: RunConfig, n_envs: int) -> VecEnv:
+    """The vector env inside the user's own wrappers."""
+    env = _vector_env(config, n_envs)
+    with config.blamed_for("vec_env_wrapper"):
+        for call in config.get("vec_env_wrapper", ()):
+            env = called(call, env)
+    return env
+
+
+def _vector_env(config: RunConfig, n_envs: int) -> VecEnv:
+    kind, make = config.get("vec_env", "dummy"), partial(make_one_env, config)
+    if kind == "subproc":
+        return ProcessVecEnv([local_code.portable(make, [config])] * n_envs)
+    if kind == "dummy":
+        with ExitStack() as unless_all_start:
+            envs = [unless_all_start.enter_context(make()) for _ in range(n_envs)]
+            unless_all_start.pop_all()
+        return LeanDummyVecEnv([iter(envs).__next__] * n_envs)
     with config.blamed_for("vec_env"):
         for key in ("env_wrapper", "metrics", "monitor_kwargs"):
             if key in config.settings:
@@ -149,9 +139,3 @@ def reward_to_stop_at(config: RunConfig) -> float | None:
         if (threshold := env_spec(config).reward_threshold) is None:
             raise ValueError(f"{config.env_id} has no reward threshold of its own: give a number")
     return threshold
-
-
-def _wrapped(env: Any, calls: Any) -> Any:
-    for call in calls:
-        env = called(call, env)
-    return env

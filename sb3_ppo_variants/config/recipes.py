@@ -22,15 +22,26 @@ def recipe_algo(name: Any) -> str | None:
     return _recipes()[check_choice("recipe", name, _recipes())].get("algo")
 
 
-def recipe_keys(name: str, action_space: spaces.Space, n_envs: int, policy: str) -> dict[str, Any]:
-    recipe, kind = _recipes()[name], _KINDS[isinstance(action_space, spaces.Box)]
-    if (kinds := [each for each in _KINDS if each in recipe]) and kind not in kinds:
-        raise ValueError(f"the recipe {name} needs {kinds[0]} actions, so it cannot combine with {action_space}")
-    keys = {key: value for key, value in recipe.items() if key not in _KINDS} | recipe.get(kind, {}) | {"name": name}
+def keys_by_actions(name: str) -> set[str]:
+    """The keys whose values depend on the kind of actions."""
+    return {key for kind in _KINDS for key in _recipes()[name].get(kind, ())}
+
+
+def recipe_keys(name: str, action_space: spaces.Space | None, n_envs: int) -> dict[str, Any]:
+    """:param action_space: Without it, the keys that depend on it are left out"""
+    recipe = _recipes()[name]
+    keys: dict[str, Any] = {key: value for key, value in recipe.items() if key not in _KINDS} | {"name": name}
+    if action_space is not None and (kinds := [each for each in _KINDS if each in recipe]):
+        if (kind := _KINDS[isinstance(action_space, spaces.Box)]) not in kinds:
+            raise ValueError(f"the recipe {name} needs {kinds[0]} actions, so it cannot combine with {action_space}")
+        keys |= recipe[kind]
     if size := keys.pop("rollout_size", None):
         keys["n_steps"] = -(-size // (n_envs * place_in_job()[1]))
-    if keys.pop("tanh_mean", False) and "." not in policy and "Tanh" not in policy:
-        if "Lstm" in policy:
-            raise ValueError(f"the recipe {name} needs a tanh-bounded mean, so it cannot combine with {policy}")
-        keys["policy"] = policy.replace("Policy", "TanhPolicy")
     return keys
+
+
+def tanh_twin(name: str, policy: str) -> str:
+    """For a recipe with ``tanh_mean``. A class of the user's own is left as it is."""
+    if "Lstm" in policy and "." not in policy:
+        raise ValueError(f"the recipe {name} needs a tanh-bounded mean, so it cannot combine with {policy}")
+    return policy if "." in policy or "Tanh" in policy else policy.replace("Policy", "TanhPolicy")

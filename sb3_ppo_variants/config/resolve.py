@@ -1,25 +1,26 @@
-"""From an entry and its overrides to a ``RunConfig``."""
+"""From an entry and its overrides to a ``RunConfig``. It imports none of the user's code, and builds no env."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import joblib
+from gymnasium import spaces
 
-from sb3_ppo_variants.algorithms.arguments import check_batch_sizes
 from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.config import (
     by_objective,
-    environments,
     local_code,
     recipes,
     spellings,
     values,
     yaml_io,
 )
-from sb3_ppo_variants.config.algorithms import ALGORITHMS, DEFAULT_ALGO, for_policy, policy_for
+from sb3_ppo_variants.config.algorithms import ALGORITHMS, AUTO_POLICY, DEFAULT_ALGO, for_policy, policy_for
 from sb3_ppo_variants.config.run_config import RunConfig, blamed_on, default_interval
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.objectives import make_objective
+from sb3_ppo_variants.training.settings import check_batch_sizes
 
 DEFAULT_TIMESTEPS = 100_000
 # Left out while false: a study compares its config key by key, and format 1 did not require this one.
@@ -28,10 +29,25 @@ _OFF_UNLESS_GIVEN = ("standardize_returns",)
 Entry = dict[Any, Any]
 
 
+class EnvFacts(NamedTuple):
+    """What a config can depend on of its env."""
+
+    policy: str
+    action_space: spaces.Space
+
+
 def resolve_entry(
-    env_id: str, entry: Entry, source: str, overrides: Mapping[str, Any], overrides_source: str
+    env_id: str,
+    entry: Entry,
+    source: str,
+    overrides: Mapping[str, Any],
+    overrides_source: str,
+    facts: EnvFacts | None = None,
 ) -> RunConfig:
-    entry, overrides, recipe_notes = _with_recipe(env_id, entry, source, dict(overrides), overrides_source)
+    """:param facts: Without them, what depends on the env is left open, for ``env_checks.completed``"""
+    if facts and entry.get("policy", AUTO_POLICY) == AUTO_POLICY:
+        entry = entry | {"policy": facts.policy}
+    entry, overrides, recipe, recipe_notes = _with_recipe(entry, source, dict(overrides), overrides_source, facts)
     own_algo = _checked({"algo": entry.get("algo") or DEFAULT_ALGO}, {}, source)["algo"]
     algo = _checked({"algo": overrides.get("algo") or own_algo}, {}, overrides_source)["algo"]
     own_algo = for_policy(own_algo, entry.get("policy"))
@@ -51,8 +67,8 @@ def resolve_entry(
 
     if folders := local_code.find_paths(env_id, given):
         given["import_paths"] = folders
-    if "policy" not in given and "baseline" not in given:
-        given["policy"] = environments.suitable_policy(RunConfig(env_id, given, source))
+    given.setdefault("policy", "MlpPolicy" if "baseline" in given else AUTO_POLICY)
+    notes += _dropped_options(settings, changes, given)
     with blamed_on(source, "best_metric"):
         check_choice("metric", given.get("best_metric", "reward"), ["reward", "is_success", *given.get("metrics", ())])
 
@@ -65,19 +81,27 @@ def resolve_entry(
     elif isinstance(config.get("ent_coef"), str):
         raise ConfigError(f"{source}, key 'ent_coef': {algo} takes a number here, not a schedule")
     order = ["algo", "name", *values.ENVIRONMENT_KEYS, "n_envs", *defaults, "callback", *values.RUN_KEYS]
-    ordered = {key: config[key] for key in order if key in config.settings}
-    return RunConfig(env_id, ordered, source, config.notes)
+    config = replace(config, settings={key: config[key] for key in order if key in config.settings})
+    if recipe:
+        # Defaults must not fill the places of the values that the recipe has yet to give.
+        config = config.without(*recipes.keys_by_actions(recipe) - given.keys())
+        switched_off = {key: value for key, value in (settings | changes).items() if key not in given}
+        config = config.with_settings(**switched_off, recipe=recipe)
+    return config
 
 
 def _with_recipe(
-    env_id: str, entry: Entry, source: str, overrides: Entry, overrides_source: str
-) -> tuple[Entry, Entry, list[str]]:
-    """The entry with its recipe written out. A resolved config names none, so it outlasts any change to one."""
+    entry: Entry, source: str, overrides: Entry, overrides_source: str, facts: EnvFacts | None
+) -> tuple[Entry, Entry, str | None, list[str]]:
+    """The entry with its recipe written out, and the recipe's name if part of it must wait for the env's actions.
+
+    A run's stored config names none, so it outlasts any change to one.
+    """
     entry = dict(entry)
     own = entry.pop("recipe", None)
     notes: list[str] = []
     if (name := overrides.pop("recipe", own)) is None:
-        return entry, overrides, notes
+        return entry, overrides, None, notes
     with blamed_on(source if name == own else overrides_source, "recipe"):
         algo = recipes.recipe_algo(name)
         if name != own:
@@ -91,14 +115,25 @@ def _with_recipe(
             raise ValueError(f"the recipe {name} cannot combine with algo {asked['algo']}")
         if algo and "objective" in asked:
             raise ValueError(f"the recipe {name} cannot combine with objective {asked['objective']}")
-        task = {key: value for key, value in asked.items() if key in (*values.ENVIRONMENT_KEYS, "n_envs", "algo")}
-        plain = resolve_entry(env_id, task, source, {}, "")
-        keys = recipes.recipe_keys(name, environments.action_space_of(plain), plain["n_envs"], plain["policy"])
-    if "policy" in keys:  # the twin of whichever was asked for
-        entry["policy"] = overrides["policy"] = keys["policy"]
+        n_envs = values.check_value("n_envs", asked.get("n_envs", 1), {})
+        keys = recipes.recipe_keys(name, facts.action_space if facts else None, n_envs)
+        if keys.pop("tanh_mean", False):
+            entry["policy"] = recipes.tanh_twin(name, policy_for(entry["algo"], entry["policy"]))
     if "objective" in entry and entry["objective"] != keys.get("objective"):
         keys.pop("objective_kwargs", None)
-    return keys | entry, overrides, notes
+    return keys | entry, overrides, name if not facts and recipes.keys_by_actions(name) else None, notes
+
+
+def _dropped_options(settings: Entry, changes: Entry, given: Entry) -> list[str]:
+    """As in the Zoo, a mapping is replaced whole, which is easily taken for a change to it."""
+    notes = []
+    for key, new in changes.items():
+        if isinstance(old := settings.get(key), dict) and isinstance(new, dict) and old.keys() - new.keys():
+            names = ", ".join(name for name in old if name not in new)
+            notes.append(f"Dropped {names} from {key}: the new {key} takes the place of the entry's")
+    if missing := [name for name in given.get("env_kwargs", ()) if name not in given.get("eval_env_kwargs", [name])]:
+        notes.append(f"Evaluation goes without {', '.join(missing)}: eval_env_kwargs takes the place of env_kwargs")
+    return notes
 
 
 def _is_set(key: str, value: Any, algo: str) -> bool:
@@ -109,16 +144,9 @@ def _is_set(key: str, value: Any, algo: str) -> bool:
 
 def baseline_config(config: RunConfig, baseline: str) -> RunConfig:
     """A policy that does not learn, on the same task and evaluation episodes as ``config``."""
-    shared: tuple[str, ...] = (
-        "seed",
-        "n_timesteps",
-        "gym_packages",
-        "import_paths",
-        "env_kwargs",
-        "eval_env_kwargs",
-        "monitor_kwargs",
-    )
-    shared += ("env_wrapper", "vec_env_wrapper", "metrics", "best_metric", "minimize", "final_eval_episodes")
+    shared = ["seed", "n_timesteps", "task", "gym_packages", "import_paths", "env_kwargs", "eval_env_kwargs"]
+    shared += ["monitor_kwargs", "env_wrapper", "vec_env_wrapper", "metrics", "best_metric", "minimize"]
+    shared += ["final_eval_episodes", "eval_max_steps", *["vec_env"] * (config.get("vec_env") == "subproc")]
     entry = {key: config[key] for key in shared if key in config.settings}
     return resolve_entry(config.env_id, entry, config.source, {"baseline": baseline}, "the baselines")
 
@@ -160,9 +188,11 @@ def _with_defaults(env_id: str, given: Entry, defaults: dict[str, Any]) -> Entry
     if isinstance(normalize := given.get("normalize"), dict) and "gamma" in normalize:
         del settings["gamma"]
     settings |= given
-    settings["policy"] = policy_for(settings["algo"], settings["policy"])
+    if settings["policy"] != AUTO_POLICY:
+        settings["policy"] = policy_for(settings["algo"], settings["policy"])
+        is_cnn = "Cnn" in settings["policy"]
+        settings.setdefault("n_threads", joblib.cpu_count(only_physical_cores=True) if is_cnn else 1)
     settings.setdefault("eval_freq", default_interval(settings["n_timesteps"]))
-    settings.setdefault("n_threads", joblib.cpu_count(only_physical_cores=True) if "Cnn" in settings["policy"] else 1)
     # As in the Zoo: a deterministic policy gets stuck in these games.
     sampled = any(
         word in str(settings.get("env_wrapper", "")) + env_id for word in ("AtariWrapper", "MiniGrid", "ALE/")

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sb3_ppo_variants.config import yaml_io
-from sb3_ppo_variants.config.algorithms import ALGORITHMS, Algorithm
+from sb3_ppo_variants.config.algorithms import ALGORITHMS, AUTO_POLICY, Algorithm
 from sb3_ppo_variants.config.expressions import to_yaml_value
 from sb3_ppo_variants.errors import ConfigError
 
+#: Keys that change a finished model's score.
+SCORING_KEYS = ("final_eval_episodes", "eval_deterministic", "eval_max_steps")
 #: Keys that do not change what is learnt up to any given step.
 BOOKKEEPING_KEYS = (
-    *("name", "device", "gym_packages", "import_paths", "save_freq", "stop_reward"),
-    *("eval_freq", "eval_episodes", "final_eval_episodes", "eval_deterministic"),
+    *("name", "task", "device", "gym_packages", "import_paths", "save_freq", "stop_reward"),
+    *("eval_freq", "eval_episodes", "eval_n_envs", *SCORING_KEYS),
 )
 
 
@@ -22,7 +24,8 @@ BOOKKEEPING_KEYS = (
 class RunConfig:
     """Made by ``load_config``.
 
-    :param settings: Zoo-style keys, as plain data, with the defaults filled in
+    :param settings: Zoo-style keys, as plain data, with the defaults filled in. Those that depend on the env's spaces,
+        such as ``policy: auto``, are filled in when a run begins
     :param source: The file and entry that it came from
     :param notes: What was dropped from that entry, and why
     """
@@ -47,6 +50,15 @@ class RunConfig:
         return label_of(self.settings)
 
     @property
+    def is_complete(self) -> bool:
+        """Whether nothing in it waits for a look at the env."""
+        return self["policy"] != AUTO_POLICY and "recipe" not in self.settings
+
+    @property
+    def task(self) -> str:
+        return task_of(self.env_id, self.settings)
+
+    @property
     def sign(self) -> int:
         """Scores times this are better when higher."""
         return -1 if self.get("minimize") else 1
@@ -54,6 +66,9 @@ class RunConfig:
     def with_settings(self, **settings: Any) -> "RunConfig":
         """A copy with these values, which must be canonical already."""
         return replace(self, settings=self.settings | settings)
+
+    def without(self, *keys: str) -> "RunConfig":
+        return replace(self, settings={key: value for key, value in self.settings.items() if key not in keys})
 
     def blamed_for(self, key: str | None) -> AbstractContextManager[None]:
         """For building what a key describes: any error then names that key."""
@@ -84,7 +99,9 @@ def describe_differences(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 
 def task_of(env_id: str, settings: dict[str, Any]) -> str:
-    """Variants of an env are separate tasks."""
+    """Variants of an env are separate tasks, unless the config names its task."""
+    if "task" in settings:
+        return settings["task"]
     variant = to_yaml_value(settings.get("env_kwargs"))
     if isinstance(variant, dict):
         variant = ", ".join(f"{key}={value}" for key, value in sorted(variant.items()))

@@ -58,7 +58,7 @@ def plain(value: Any, key: Any = "") -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(plain, value))
     if isinstance(value, type):
-        return Code(f"{value.__module__}.{value.__qualname__}")
+        return Code.of(value)
     if isinstance(value, str) and (key == "activation_fn" or str(key).endswith("_class")):
         return Code(value)
     if value is not None and not isinstance(value, str | int | float):

@@ -9,7 +9,7 @@ from sb3_ppo_variants.checks import check_choice
 from sb3_ppo_variants.config import spellings, values, yaml_io
 from sb3_ppo_variants.config.config_file import ConfigFile
 from sb3_ppo_variants.config.resolve import baseline_config
-from sb3_ppo_variants.config.run_config import RunConfig, blamed_on, task_of
+from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.errors import ConfigError
 
 MAX_RUNS = 100_000
@@ -55,23 +55,32 @@ def load_suite(
     pairs = [(place, env, name) for name, envs in envs_of.items() for place, env in enumerate(envs)]
     for _, (env_id, variant), name in sorted(pairs, key=lambda pair: pair[0]):
         setting = settings[name]
-        changes: dict[str, Any] = shared | variant | setting | overrides | {"name": name}
-        if variant:
-            changes["env_kwargs"] = {
-                k: v
-                for layer in (shared, variant, setting)
-                for k, v in spellings.mapping("env_kwargs", layer.get("env_kwargs", {})).items()
-            }
+        changes: dict[str, Any] = shared | setting | overrides | {"name": name}
         if "seed" in changes:
             raise ConfigError(f"{source}, setting {name!r}, key 'seed': a suite gives its seeds under 'seeds'")
         conf_file = changes.pop("conf_file", data.get("conf_file"))
         conf_file = path.parent / str(conf_file) if conf_file else None
         if conf_file not in files:
             files[conf_file] = ConfigFile(conf_file)
-        configs.append(files[conf_file].resolve(env_id, changes, f"{source}, setting {name!r}"))
-    tasks = {task_of(config.env_id, config.settings): config for config in reversed(configs)}
+        place = f"{source}, setting {name!r}"
+        if variant:
+            with blamed_on(place, "env_kwargs"):
+                common, own, flags = (
+                    spellings.mapping("env_kwargs", layer.get("env_kwargs") or {})
+                    for layer in (shared, setting, overrides)
+                )
+            changes |= {"env_kwargs": common | own | flags} if "env_kwargs" in changes else {}
+            variant = {key: (own | flags).get(key, value) for key, value in variant.items()}
+        configs.append(_with_variant(files[conf_file].resolve(env_id, changes, place), variant))
+    tasks = {config.task: config for config in reversed(configs)}
     configs += [baseline_config(config, rule) for config in tasks.values() for rule in dict.fromkeys(rules)]
     return [config.with_settings(seed=seed) for seed in seed_list for config in configs]
+
+
+def _with_variant(config: RunConfig, variant: dict[str, Any]) -> RunConfig:
+    """The variant is laid over the arguments of training's env, and over those of evaluation's."""
+    keys = ["env_kwargs", *config.settings.keys() & {"eval_env_kwargs"}] if variant else []
+    return config.with_settings(**{key: config.get(key, {}) | variant for key in keys})
 
 
 def _distinct(items: Any, kind: Any, what: str) -> list[Any]:
@@ -90,7 +99,7 @@ def _envs(envs: Any) -> list[tuple[str, dict[str, Any]]]:
         if isinstance(env, dict) and len(env) != 1:
             raise ValueError(f"write a variant as 'ID: {{argument: value}}', got {env!r}")
         ((env_id, arguments),) = (env if isinstance(env, dict) else {env: None}).items()
-        tasks.append((str(env_id), {"env_kwargs": spellings.mapping(env_id, arguments)} if arguments else {}))
+        tasks.append((str(env_id), spellings.mapping(env_id, arguments or {})))
     return tasks
 
 

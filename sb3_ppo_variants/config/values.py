@@ -8,9 +8,8 @@ import torch as th
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ppo_variants.algorithms import arguments
 from sb3_ppo_variants.checks import FINITE, check_choice, check_flag, check_number
-from sb3_ppo_variants.config.algorithms import ALGORITHMS
+from sb3_ppo_variants.config.algorithms import ALGORITHMS, AUTO_POLICY
 from sb3_ppo_variants.config.expressions import Code, parse
 from sb3_ppo_variants.config.spellings import (
     as_integer,
@@ -24,9 +23,10 @@ from sb3_ppo_variants.config.spellings import (
     whole_number,
 )
 from sb3_ppo_variants.config.yaml_io import NULL_IS_A_VALUE
-from sb3_ppo_variants.envs.metrics import REDUCTIONS
+from sb3_ppo_variants.envs.episodes import REDUCTIONS
 from sb3_ppo_variants.objectives import OBJECTIVES
-from sb3_ppo_variants.training.extensions.registry import items_of, make_named
+from sb3_ppo_variants.training import settings
+from sb3_ppo_variants.training.extensions.builtin import items_of, make_named
 
 MAX_ENVS = 65_536
 MAX_THREADS = 1024
@@ -47,7 +47,7 @@ def _name(key: str, value: Any) -> str:
 def _policy(key: str, value: Any) -> str:
     name = _name(key, value)
     is_dotted = "." in name and all(part.isidentifier() for part in name.split("."))
-    return name if is_dotted else check_choice(key, name, _POLICIES)
+    return name if is_dotted else check_choice(key, name, [AUTO_POLICY, *_POLICIES])
 
 
 def _listed(value: Any) -> list[Any]:
@@ -62,7 +62,7 @@ def _calls(key: str, value: Any) -> list[Any]:
             calls.append(_name(key, call))
         elif len(call) == 1:
             ((name, options),) = call.items()
-            calls.append({_text(key, name): mapping(name, options)} if options else name)
+            calls.append({_name(key, name): mapping(_name(key, name), options)} if options else _name(key, name))
         else:
             raise ValueError(f"indent a class's arguments further than its name, got {call!r}")
     return calls
@@ -97,7 +97,7 @@ def _metrics(key: str, value: Any) -> dict[str, str]:
 
 def _baseline(key: str, value: Any) -> str:
     if value != "random" and ":" not in _text(key, value):
-        raise ValueError(f"a baseline is 'random' or 'module:function', got {value!r}")
+        raise ValueError(f"a baseline is 'random', 'module:function' or 'module:Class', got {value!r}")
     return str(value)
 
 
@@ -141,6 +141,7 @@ ENVIRONMENT_KEYS: dict[str, Rule] = {
 RUN_KEYS: dict[str, Rule] = {
     "algo": partial(check_choice, choices=ALGORITHMS),
     "name": _text,
+    "task": _text,
     "seed": partial(whole_number, low=0, high=2**32 - 1),
     "n_threads": partial(whole_number, low=1, high=MAX_THREADS),
     "device": _device,
@@ -148,6 +149,8 @@ RUN_KEYS: dict[str, Rule] = {
     "eval_episodes": partial(whole_number, low=1),
     "final_eval_episodes": partial(whole_number, low=1),
     "eval_deterministic": check_flag,
+    "eval_max_steps": partial(whole_number, low=1),
+    "eval_n_envs": partial(whole_number, low=1, high=MAX_ENVS),
     "save_freq": partial(whole_number, low=1),
     "stop_reward": _stop_reward,
     "best_metric": _text,
@@ -183,10 +186,9 @@ def check_value(key: Any, value: Any, defaults: dict[str, Any]) -> Any:
         return mapping(key, value)
     if key.endswith("_class"):
         return Code(_name(key, value))
-    if key in arguments.SCHEDULED:
-        return plain(schedule_text(arguments.check_argument(key, as_schedule(value))))
-    if key in arguments.CHECKED:
-        return arguments.check_argument(key, as_integer(value) if key in arguments.INTEGERS else as_number(value))
+    if rule := settings.RULES.get(key):
+        spelt_out = (as_schedule if rule.scheduled else as_integer if rule.integer else as_number)(value)
+        return plain(schedule_text(rule.check(key, spelt_out)))
     return (
         plain(value)
         if key == "train_freq" and isinstance(value, list | tuple)

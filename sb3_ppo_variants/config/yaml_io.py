@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections import OrderedDict
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ SHIPPED = Path(__file__).with_name("shipped")
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
+_DUMPED_BY_THE_ZOO = b"!!python/object/apply:collections.OrderedDict"
 
 #: Keys for which null is a setting of its own, so that a value left blank by accident must not pass for it.
 NULL_IS_A_VALUE = ("batch_size", "max_grad_norm")
@@ -33,14 +35,24 @@ class _PythonTagsAsData(SafeConstructor):
         if isinstance(node, MappingNode):
             return self.construct_mapping(node, deep=True)
         items = self.construct_sequence(node, deep=True)
-        return dict(*items) if kind.endswith("collections.OrderedDict") else tuple(items) if kind == "tuple" else items
+        if kind.endswith("collections.OrderedDict"):
+            return OrderedDict(*items)
+        return tuple(items) if kind == "tuple" else items
 
 
 _PythonTagsAsData.yaml_multi_constructors = {"tag:yaml.org,2002:python/": _PythonTagsAsData.as_data}
 
 
 def read_mapping(path: Path, python_tags_as_data: bool = False) -> dict[Any, Any]:
-    """:param python_tags_as_data: Read what PyYAML dumped of Python objects as plain data, building none of them"""
+    """A file that RL Zoo dumped gives an ``OrderedDict``, and the Python objects in it become plain data.
+
+    :param python_tags_as_data: Read any file in that way
+    """
+    if path.suffix == ".py":
+        raise ConfigError(
+            f"{path}: a config is read as YAML and never run, so it cannot be a Python file. Write its entry as YAML, "
+            "or pass it from your own script: load_config(env_id, **hyperparams[env_id])"
+        )
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -51,7 +63,7 @@ def read_mapping(path: Path, python_tags_as_data: bool = False) -> dict[Any, Any
         raise ConfigError(f"{path}: larger than the limit of {MAX_BYTES // 1024} KB")
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = MAX_DEPTH
-    if python_tags_as_data:
+    if python_tags_as_data or _DUMPED_BY_THE_ZOO in content[:100]:
         yaml.Constructor = _PythonTagsAsData
     try:
         with warnings.catch_warnings():

@@ -1,32 +1,149 @@
-"""Reports each episode as it ends."""
+"""The one account of an episode, which training's logs, evaluation, baselines and metrics all read.
 
-from collections.abc import Callable, Sequence
+An episode is the bare env's: it begins with that env's reset, and ends when that env says so or is reset again,
+whichever wrapper is behind it. So a time limit in a wrapper ends an episode, and an Atari game's lost life does not.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from statistics import fmean
+from typing import Any, SupportsFloat
 
+import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+#: SB3's ``r``, ``l`` and ``t`` (raw return, length and seconds), and each metric by its name.
+Record = dict[str, Any]
+OnEpisode = Callable[[int, Record], None]
+Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+REDUCTIONS: dict[str, Callable[[list[float]], float]] = {"last": lambda values: values[-1], "mean": fmean, "sum": sum}
+# A wrapper may hide an episode's end altogether, so this often each env is asked anyway.
+_STEPS_BETWEEN_ASKING = 1000
+
+
+@dataclass
+class _Episode:
+    """``record`` is filled in at its end. ``played`` is false while only a wrapper's ``reset`` has taken steps."""
+
+    played: bool
+    record: Record = field(default_factory=dict)
+    values: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    success: SupportsFloat | None = None
+
+
+class EpisodeAccount(Monitor):
+    """The ``Monitor`` directly around the bare env. It also counts the episodes that an early reset ends."""
+
+    def __init__(self, env: gym.Env, **monitor_kwargs: Any) -> None:
+        super().__init__(env, **monitor_kwargs)
+        self.metrics: Mapping[str, str] = {}
+        self.writes_info = True
+        self.has_wrappers = False
+        self.current = _Episode(played=False)
+        #: The last reset's seed and the last observation, as the bare env had them.
+        self.bare_seed: int | None = None
+        self.bare_observation: object = None
+        self._info: dict[str, Any] = {}
+        self._ended: list[_Episode] = []
+
+    @property
+    def account(self) -> "EpisodeAccount":
+        """So that ``get_wrapper_attr`` finds it, with or without wrappers around it."""
+        return self
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self.end_episode()
+        result = super().reset(**kwargs)
+        self.current, self.bare_seed = _Episode(played=not self.has_wrappers), kwargs.get("seed")
+        return result
+
+    def step(self, action: Any) -> Step:
+        step = Monitor.step(self, action)
+        self.bare_observation, self._info = step[0], step[4]
+        if self.needs_reset:
+            self.end_episode()
+            del step[4]["episode"]  # Monitor's is rounded
+            if self.writes_info:
+                step[4]["episode"] = dict(self.current.record)
+        return step
+
+    def take_episodes(self) -> list[Record]:
+        """The episodes that have ended since the last call."""
+        ended, self._ended = self._ended, []
+        return [self._with_metrics(episode) for episode in ended if episode.played]
+
+    def end_episode(self) -> None:
+        """Close the record of the episode under way, if it has taken a step."""
+        episode = self.current
+        if self.rewards and not episode.record:
+            episode.record = {"r": sum(self.rewards), "l": len(self.rewards), "t": round(time.time() - self.t_start, 6)}
+            episode.record |= {key: self._info[key] for key in self.info_keywords if key in self._info}
+            episode.success = episode.success if self.has_wrappers else self._info.get("is_success")
+            self._ended.append(episode)
+
+    def _with_metrics(self, episode: _Episode) -> Record:
+        success = {} if episode.success is None else {"is_success": float(episode.success)}
+        metrics = {name: REDUCTIONS[self.metrics[name]](values) for name, values in episode.values.items()}
+        return success | episode.record | metrics
+
+
+class OutermostLayer(gym.Wrapper):
+    """Tells the account what shows only outside the user's wrappers: the agent's own steps, and the final ``info``.
+
+    :param metrics: Each ``info`` key with how it is reduced over an episode. Steps that lack a key do not count
+    """
+
+    def __init__(self, env: gym.Env, account: EpisodeAccount, metrics: Mapping[str, str]) -> None:
+        super().__init__(env)
+        self.account, self.take_episodes, self.end_episode = account, account.take_episodes, account.end_episode
+        account.metrics, account.has_wrappers = metrics, True
+        # That wrapper asserts that the key is free.
+        account.writes_info = not is_wrapped(env, gym.wrappers.RecordEpisodeStatistics)
+
+    def step(self, action: Any) -> Step:
+        episode = self.account.current  # taken first, since a wrapper may begin another within this step
+        step = self.env.step(action)
+        info = step[4]
+        episode.played, episode.success = True, info.get("is_success")
+        for name in self.account.metrics:
+            if name in info:
+                episode.values[name].append(_as_number(name, info[name]))
+        return step
+
 
 class EpisodeListener(VecEnvWrapper):
-    """Calls ``on_episode`` with the env's index and its ``Monitor``'s record, in which rewards are raw."""
+    """Collects the episodes from each env's account, for ``on_episode`` and for SB3's own logs.
 
-    def __init__(self, venv: VecEnv, on_episode: Callable[[int, dict[str, Any]], None]) -> None:
+    Those logs read ``info["episode"]``, so whatever else an env or a wrapper has put under that key is dropped.
+    """
+
+    def __init__(self, venv: VecEnv, on_episode: OnEpisode) -> None:
         super().__init__(venv)
-        self.on_episode = on_episode
+        self._on_episode, self._steps = on_episode, 0
 
     def reset(self) -> VecEnvObs:
-        return self.venv.reset()
+        observations = self.venv.reset()
+        self.unwrapped.env_method("take_episodes")  # what the caller abandons here is not a whole episode
+        return observations
 
     def step_wait(self) -> VecEnvStepReturn:
         step = self.venv.step_wait()
-        for index in ended_envs(step[2]):
-            # Under Atari's wrappers, a lost life is "done" but does not end the episode.
-            info = step[3][index]
-            if episode := info.get("episode"):
-                success = {"is_success": float(info["is_success"])} if info.get("is_success") is not None else {}
-                self.on_episode(index, success | episode)
+        self._steps += 1
+        ask_all, ended = not self._steps % _STEPS_BETWEEN_ASKING, ended_envs(step[2])
+        for index, info in enumerate(step[3]):
+            if ask_all or "episode" in info or (ended and step[2][index]):
+                info.pop("episode", None)
+                for record in self.unwrapped.env_method("take_episodes", indices=index)[0]:
+                    info["episode"] = record
+                    self._on_episode(index, record)
         return step
 
 
@@ -35,7 +152,14 @@ def ended_envs(dones: np.ndarray) -> Sequence[int]:
     return dones.nonzero()[0].tolist() if dones.tobytes().strip(b"\0") else ()
 
 
-def metrics_in(record: dict[str, Any]) -> dict[str, float]:
+def metrics_in(record: Record) -> dict[str, float]:
     """The numbers that a record has beyond return, length and time."""
     numbers = {key: value for key, value in record.items() if isinstance(value, Real | np.bool_)}
     return {key: float(value) for key, value in numbers.items() if key not in ("r", "l", "t")}
+
+
+def _as_number(name: str, value: SupportsFloat) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The metric info[{name!r}] must be one number, got {value!r}") from error

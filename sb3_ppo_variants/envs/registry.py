@@ -20,6 +20,8 @@ _EXTRAS = {
     "AtariEnv": ("atari", "ale-py opencv-python-headless"),
 }
 _ATARI_ID = re.compile(r"ALE/.*|.*NoFrameskip-v\d+")
+#: What a worker's command has registered, perhaps in a notebook cell that the worker cannot import.
+SPECS_FROM_COMMAND: dict[str, EnvSpec] = {}
 
 
 def find_spec(env_id: str, packages: Iterable[str] = ()) -> EnvSpec:
@@ -30,14 +32,26 @@ def find_spec(env_id: str, packages: Iterable[str] = ()) -> EnvSpec:
             import_module(package)
         except (ImportError, TypeError) as error:
             raise ConfigError(f"Cannot import {package!r}, which should register {name!r}: {error}") from error
+    if name in SPECS_FROM_COMMAND:
+        return SPECS_FROM_COMMAND[name]
     if name not in gym.registry and find_module("ale_py"):
         import_module("ale_py")
     if name in gym.registry:
         return gym.registry[name]
-    if _ATARI_ID.fullmatch(name) and not find_module("ale_py"):
+    if is_atari_id(name) and not find_module("ale_py"):
         raise missing_extra("atari", name, _EXTRAS["AtariEnv"][1])
+    if versions := [each for each in gym.registry if "-v" in name and each.startswith(name.rpartition("-v")[0] + "-v")]:
+        raise ConfigError(
+            f"Unknown env {name!r}. Gymnasium has {', '.join(versions)}, whose scores may differ. For a stored run, "
+            "change the id in its config.yml, or in an RL Zoo folder's args.yml"
+        )
     hint = did_you_mean(name, gym.registry)
     raise ConfigError(f"Unknown env {name!r}.{hint} If a package registers it, name that with --gym-packages.")
+
+
+def is_atari_id(env_id: str) -> bool:
+    module, _, name = env_id.rpartition(":")
+    return module == "ale_py" or bool(_ATARI_ID.fullmatch(name))
 
 
 def is_atari(spec: EnvSpec) -> bool:

@@ -1,5 +1,6 @@
-"""A few steps of an env, to name a wrong key, shape or dtype before it becomes an obscure error in training."""
+"""A few random steps of an env, to name a wrong key, shape or dtype before it is an obscure error in training."""
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,11 +9,27 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ppo_variants.checks import did_you_mean
-from sb3_ppo_variants.envs.random_actions import random_action, seeded_actions
+from sb3_ppo_variants.envs.actions import ActionLayout, MaskChecker
 
 _STEPS = 10
 # A metric may come only with an episode's last step, so for those the trial goes on this long.
 _STEPS_FOR_METRICS = 1000
+
+
+def seeded_actions(env: gym.Env, seed: int) -> spaces.Space:
+    """A copy of the env's action space, which its class may share among all its instances."""
+    space = copy.deepcopy(env.action_space)
+    space.seed(seed)
+    return space
+
+
+def random_action(env: gym.Env, space: spaces.Space) -> Any:
+    """Drawn from ``space``, and among the legal ones if the env has masks."""
+    if isinstance(space, spaces.Box) or not env.has_wrapper_attr("action_masks"):
+        return space.sample()
+    legal = MaskChecker(space).checked(env.get_wrapper_attr("action_masks")(), 1)[0]
+    groups = np.split(legal, np.cumsum(ActionLayout(space).mask_sizes)[:-1])
+    return np.array([space.np_random.choice(np.flatnonzero(group)) for group in groups]).reshape(space.shape or ())[()]
 
 
 def try_out(env: gym.Env, metrics: Collection[str]) -> None:

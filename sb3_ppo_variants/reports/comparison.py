@@ -6,9 +6,10 @@ from itertools import combinations
 import numpy as np
 
 from sb3_ppo_variants.reports import statistics
-from sb3_ppo_variants.reports.results import RunResult
+from sb3_ppo_variants.reports.reading import RunResult
 from sb3_ppo_variants.reports.statistics import Estimate
-from sb3_ppo_variants.runs.score_table import ENDED
+from sb3_ppo_variants.reports.text import with_interval
+from sb3_ppo_variants.runs.layout import ENDED, cut_remark
 
 _CURVE_POINTS = 100
 
@@ -21,12 +22,15 @@ class Comparison:
         self.envs = list(dict.fromkeys(run.env for run in runs))
         self.settings = list(dict.fromkeys(run.setting for run in runs))
         self.scores: dict[tuple[str, str], np.ndarray] = {}
+        #: The runs behind those scores, in the same order.
+        self.scored_runs: dict[tuple[str, str], list[RunResult]] = {}
         for env in self.envs:
             ended = [run for run in runs if run.env == env and run.status in ENDED]
-            scores = statistics.with_worst_for_missing([run.score for run in ended], sign)
+            scores = statistics.with_worst_for_failed([run.score for run in ended], [run.failed for run in ended], sign)
             for setting in self.settings if not np.isnan(scores).all() else ():
                 if any(own := [run.setting == setting for run in ended]):
                     self.scores[env, setting] = scores[own]
+                    self.scored_runs[env, setting] = [run for run in ended if run.setting == setting]
         self.means = {key: statistics.mean(scores) for key, scores in self.scores.items()}
 
         scored = [setting for setting in self.settings if any((env, setting) in self.scores for env in self.envs)]
@@ -45,11 +49,21 @@ class Comparison:
             for a, b in combinations(comparable, 2)
         }
 
+    def failures_and_cuts(self, env: str, setting: str) -> tuple[int, int]:
+        """How many of a mean's runs failed, and how many of its episodes were cut at ``eval_max_steps``."""
+        runs = self.scored_runs[env, setting]
+        return sum(run.failed for run in runs), sum(run.cut_episodes for run in runs)
+
+    def described_mean(self, env: str, setting: str) -> str:
+        failures, cuts = self.failures_and_cuts(env, setting)
+        remarks = [f"{failures} failed"] * bool(failures) + [cut_remark(cuts)] * bool(cuts)
+        return "; ".join([with_interval(self.means[env, setting]), *remarks])
+
     def metric_means(self) -> dict[tuple[str, str, str], Estimate]:
         """By task, setting and metric."""
         values = defaultdict(list)
         for run in self.runs:
-            for name, value in run.metrics.items() if run.status in ENDED else ():
+            for name, value in run.metrics.items() if run.status in ENDED and run.status != "diverged" else ():
                 values[run.env, run.setting, name].append(value)
         return {key: statistics.mean(np.array(each)) for key, each in values.items()}
 
@@ -66,12 +80,16 @@ class Comparison:
 
     def differences_from_baselines(self) -> dict[tuple[str, str, str], Estimate]:
         """By task, setting and baseline. Runs with one seed are scored on the same episodes, so they are paired."""
-        scored = [run for run in self.runs if run.status in ENDED and run.score is not None]
+        scored = [
+            (run, score)
+            for key, runs in self.scored_runs.items()
+            for run, score in zip(runs, self.scores[key], strict=True)
+        ]
         differences = defaultdict(list)
-        for baseline in (run for run in scored if "baseline" in run.entry):
-            for run in (run for run in scored if "baseline" not in run.entry):
+        for baseline, its_score in (each for each in scored if "baseline" in each[0].entry):
+            for run, score in (each for each in scored if "baseline" not in each[0].entry):
                 if (run.env, run.entry.get("seed")) == (baseline.env, baseline.entry.get("seed")):
-                    differences[run.env, run.setting, baseline.setting].append(run.score - baseline.score)  # type: ignore[operator]
+                    differences[run.env, run.setting, baseline.setting].append(score - its_score)
         return {key: statistics.mean(np.array(each)) for key, each in differences.items()}
 
     def curve(self, env: str, setting: str, name: str) -> tuple[np.ndarray, Estimate] | None:

@@ -1,8 +1,8 @@
 """The report's pictures."""
 
+import io
 import textwrap
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
@@ -30,23 +30,28 @@ _CURVES = {
     "approx_kl": ("approx_kl", "Approximate KL", True),
     "kl_coef": ("kl_coef", "KL coefficient", True),
 }
+CAPTIONS = {f"{file}.png": label for file, (_, label, _) in _CURVES.items()}
+CAPTIONS |= {"final_scores.png": "Final scores", "aggregates.png": "Across tasks"}
 
 
-def draw_all(comparison: Comparison, folder: Path) -> dict[str, str]:
-    """Returns each file's name and caption."""
-    drawn = {}
+def draw_all(comparison: Comparison) -> dict[str, bytes]:
+    """The pictures that there is something to show in, by their names in ``CAPTIONS``."""
+    figures = {}
     with mpl.rc_context(STYLE):
         for file, (name, label, logarithmic) in _CURVES.items():
             if any(name in run.curves for run in comparison.runs):
-                _curves(comparison, name, label, logarithmic).savefig(folder / f"{file}.png")
-                drawn[f"{file}.png"] = label
+                figures[f"{file}.png"] = _curves(comparison, name, label, logarithmic)
         if comparison.means:
-            _final_scores(comparison).savefig(folder / "final_scores.png")
-            drawn["final_scores.png"] = "Final scores"
+            figures["final_scores.png"] = _final_scores(comparison)
         if comparison.interquartile_means:
-            _aggregates(comparison).savefig(folder / "aggregates.png")
-            drawn["aggregates.png"] = "Across tasks"
-    return drawn
+            figures["aggregates.png"] = _aggregates(comparison)
+        return {name: as_png(figure) for name, figure in figures.items()}
+
+
+def as_png(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format="png")
+    return content.getvalue()
 
 
 def panels(titles: Sequence[str], draw: Callable[[Any, str], None], height: float = 3.2, below: float = 0) -> Figure:

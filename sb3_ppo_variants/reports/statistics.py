@@ -1,7 +1,8 @@
 """Means and aggregates with bootstrap intervals, after Agarwal et al. 2021 (arXiv 2108.13264)."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +20,27 @@ class Estimate(NamedTuple):
     high: Any
 
 
-def with_worst_for_missing(scores: Sequence[float | None], sign: int) -> np.ndarray:
-    """A run that diverged before it had any score counts as the worst of them, rather than dropping out.
+def with_worst_for_failed(scores: Sequence[float | None], failed: Sequence[bool], sign: int) -> np.ndarray:
+    """A run that failed, or has no finite score, counts as the worst of them: it neither drops out nor wins.
 
+    :param scores: With what the failed runs had reached, which may be the worst
     :param sign: -1 if lower scores are better
     """
-    worst = sign * min((sign * score for score in scores if score is not None), default=np.nan)
-    return np.array([worst if score is None else score for score in scores], float)
+    known = np.array(scores, float)
+    finite = np.isfinite(known)
+    worst = sign * min(sign * known[finite], default=np.nan)
+    return np.where(finite & ~np.array(failed, bool), known, worst)
+
+
+def paired_differences(
+    ours: Sequence[Mapping[str, float]], theirs: Sequence[Mapping[str, float]]
+) -> dict[str, Estimate]:
+    """Ours less theirs, for each name, over the pairs in which both have it."""
+    differences = defaultdict(list)
+    for own, other in zip(ours, theirs, strict=True):
+        for name in filter(other.__contains__, own):
+            differences[name].append(own[name] - other[name])
+    return {name: mean(np.array(each)) for name, each in differences.items()}
 
 
 def mean(scores: np.ndarray) -> Estimate:

@@ -5,6 +5,7 @@ import json
 import pickle
 import warnings
 import zipfile
+import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,12 @@ from sb3_ppo_variants.checks import check_format
 from sb3_ppo_variants.config.run_config import RunConfig
 from sb3_ppo_variants.envs.observations import bytes_in
 from sb3_ppo_variants.envs.preprocessing import Preprocessing
+from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.files import write_atomically
 from sb3_ppo_variants.runs import layout
 from sb3_ppo_variants.training.randomness import RandomStreams, derived_seed
 
-_RUN_STATE, _REPLAY_BUFFER = "run_state.json", "replay_buffer.pkl"
+_REPLAY_BUFFER = "replay_buffer.pkl"
 MAX_REPLAY_BYTES = 500_000_000
 
 
@@ -48,18 +50,35 @@ def save(path: Path, model: BaseAlgorithm, state: RunState, streams: RandomStrea
     if not isinstance(model, PersistentAlgorithm):
         assert model.env is not None
         preprocessing = Preprocessing.of(model.env).state_dict()
-        archive.add_state(content, {"preprocessing": preprocessing, "random_streams": streams.state_dict(model.device)})
+        archive.add_state(content, {"preprocessing": preprocessing, "random_streams": streams.state_dict()})
     with zipfile.ZipFile(content, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as members:
-        members.writestr(_RUN_STATE, json.dumps({"format_version": layout.FORMAT_VERSION, **asdict(state)}))
+        members.writestr(layout.RUN_STATE, json.dumps({"format_version": layout.FORMAT_VERSION, **asdict(state)}))
         replay: Any = getattr(model, "replay_buffer", None)
         if replay is not None and path.name == layout.MODEL and 2 * bytes_in(replay.observations) <= MAX_REPLAY_BYTES:
             members.writestr(_REPLAY_BUFFER, pickle.dumps(replay))
     write_atomically(path, content.getbuffer())
 
 
-def read_state(path: Path) -> RunState:
-    with zipfile.ZipFile(path) as members:
-        state = json.loads(members.read(_RUN_STATE))
+def read_state(path: Path, verify: bool = False) -> RunState:
+    """That of a new run, if there is no such file.
+
+    :param verify: Check the whole file against its checksums
+    """
+    if not path.exists():
+        return RunState()
+    try:
+        with zipfile.ZipFile(path) as members:
+            if verify and (damaged := members.testzip()):
+                raise zipfile.BadZipFile(f"a wrong checksum in {damaged}")
+            state = json.loads(members.read(layout.RUN_STATE))
+    except (zipfile.BadZipFile, zlib.error, ValueError, KeyError) as error:
+        what = "was saved again without the run's counters" if isinstance(error, KeyError) else f"is damaged ({error})"
+        advice = (
+            "Move it away, and the run picks a new best model from here on"
+            if path.name == layout.BEST_MODEL
+            else "Put the run's own file back, or start a new run from a model that opens, with train -i FILE"
+        )
+        raise ConfigError(f"{path} {what}, so the run cannot go on. {advice}") from error
     check_format(str(path.parent), state.pop("format_version"), layout.FORMAT_VERSION)
     return RunState(**state)
 

@@ -1,5 +1,7 @@
 """Scores a policy on seeded episodes with raw rewards, and leaves training's random numbers alone."""
 
+import copy
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -9,31 +11,34 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 
 from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.config.environments import build_env, env_spec, for_evaluation
 from sb3_ppo_variants.config.run_config import RunConfig
 from sb3_ppo_variants.envs import registry
-from sb3_ppo_variants.envs.episodes import metrics_in
-from sb3_ppo_variants.envs.normalizer import normalizers_in
-from sb3_ppo_variants.envs.preprocessing import Preprocessing
-from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.runs.baselines import Baseline
-from sb3_ppo_variants.training.finite import check_step
+from sb3_ppo_variants.envs.episodes import Record, metrics_in
+from sb3_ppo_variants.errors import ConfigError, CutEpisodesWarning
+from sb3_ppo_variants.training.finite import check_batch, check_step
 from sb3_ppo_variants.training.randomness import derived_seed, globals_preserved
 
-#: Ends an episode of an env that has no time limit, in which a deterministic policy may loop for ever.
-MAX_EPISODE_STEPS = 100_000
+#: Ends an episode of an env that has no longer limit of its own, in which a deterministic policy may loop for ever.
+DEFAULT_MAX_STEPS = 1_000_000
 # Episodes played side by side, which share each call of the policy.
-_WAVE = 10
+_DEFAULT_N_ENVS = 10
 _SEED_BLOCK = 2**28
+
+Act = Callable[[VecEnvObs, np.ndarray], np.ndarray]
 
 
 class Episode(NamedTuple):
+    """``reward`` and ``length`` are the bare env's. ``cut`` says that it had not ended at ``eval_max_steps``."""
+
     seed: int
     reward: float
     length: int
     metrics: dict[str, float]
+    cut: bool = False
 
 
 def selection_seed(config: RunConfig) -> int:
@@ -50,24 +55,41 @@ def mean_reward(episodes: list[Episode]) -> float:
     return float(np.mean([episode.reward for episode in episodes]))
 
 
+def count_cut(episodes: list[Episode]) -> int:
+    return sum(episode.cut for episode in episodes)
+
+
 def means_of(episodes: list[Episode]) -> dict[str, float]:
-    """The mean reward, and each metric's mean over the episodes that have it."""
+    """The mean reward, and each metric's mean over the episodes that have it. A metric with a NaN has no mean."""
     names = dict.fromkeys(name for episode in episodes for name in episode.metrics)
-    metrics = {
-        name: float(np.mean([each.metrics[name] for each in episodes if name in each.metrics])) for name in names
-    }
+    values = {name: [each.metrics[name] for each in episodes if name in each.metrics] for name in names}
+    metrics = {name: float(np.mean(each)) for name, each in values.items() if np.isfinite(each).all()}
     return {"reward": mean_reward(episodes), **metrics}
 
 
-def score_of(means: dict[str, float], config: RunConfig) -> float:
-    """What picks the best model and drives tuning."""
-    if (name := config.get("best_metric", "reward")) not in means:
-        raise ConfigError(f"{config.source}, key 'best_metric': no evaluation episode had info[{name!r}]")
-    return means[name]
+def score_of(means: dict[str, float], config: RunConfig) -> float | None:
+    """What picks the best model and drives tuning. None if that is a metric with no value."""
+    return means.get(config.get("best_metric", "reward"))
+
+
+def check_can_evaluate(config: RunConfig, training_env: VecEnv) -> None:
+    """Evaluation's envs must be able to exist beside training's, and suit the same policy."""
+    n_envs = min(_envs_at_once(config), max(config["eval_episodes"], config["final_eval_episodes"]))
+    with globals_preserved(th.device("cpu")):
+        try:
+            env = build_env(for_evaluation(config), n_envs)
+        except (ConfigError, ChildProcessError) as error:
+            raise ConfigError(
+                f"Evaluation cannot make {n_envs} more of {config.env_id} beside training's {config['n_envs']}: "
+                f"{error}. If it allows one instance in a process, use --vec-env subproc. If it allows only a few in "
+                "all, lower eval_n_envs"
+            ) from error
+        with closing(env):
+            check_spaces(training_env.observation_space, training_env.action_space, env)
 
 
 def play_episodes(
-    agent: Agent | Baseline,
+    agent: Agent | None,
     config: RunConfig,
     n_episodes: int,
     first_seed: int,
@@ -76,48 +98,89 @@ def play_episodes(
 ) -> list[Episode]:
     """Episode ``i`` has seed ``first_seed + i``.
 
-    :param on_frame: Called with the env and the episode's number before each step. Episodes then run one by one
+    :param agent: None for the config's baseline
+    :param on_frame: Called with the env and the episode's number before each step
     :param timestep: How far training has come, for errors
     """
-    wave = 1 if on_frame else _WAVE
+    # A rule may keep state of its own anywhere, and gains nothing from company.
+    at_once = _envs_at_once(config) if agent and not on_frame else 1
     episodes: list[Episode] = []
-    config, device = for_evaluation(config), agent.policy.device if isinstance(agent, Agent) else th.device("cpu")
-    with globals_preserved(device), registry.extras_named(env_spec(config)):
-        for start in range(0, n_episodes, wave):
+    config, spec = for_evaluation(config), env_spec(config)
+    max_steps = config.get("eval_max_steps", max(DEFAULT_MAX_STEPS, _own_time_limit(config)))
+    with globals_preserved(agent.policy.device if agent else th.device("cpu")), registry.extras_named(spec):
+        for start in range(0, n_episodes, at_once):
             watch = None if on_frame is None else lambda env, number=start: on_frame(env, number)
-            episodes += _play_wave(agent, config, min(wave, n_episodes - start), first_seed + start, watch, timestep)
+            seeds = range(first_seed + start, first_seed + min(start + at_once, n_episodes))
+            episodes += _play_side_by_side(agent, config, seeds, max_steps, watch, timestep)
+    if cut := count_cut(episodes):
+        warnings.warn(
+            f"{cut} of {n_episodes} evaluation episodes had not ended after {max_steps:,} steps, and are scored on "
+            "those alone. Give the env a time limit, or set eval_max_steps",
+            CutEpisodesWarning,
+            stacklevel=2,
+        )
     return episodes
 
 
-def _play_wave(
-    agent: Agent | Baseline, config: RunConfig, n_envs: int, seed: int, watch: Any, timestep: int
+def _envs_at_once(config: RunConfig) -> int:
+    most = min(_DEFAULT_N_ENVS, config["n_envs"]) if config.get("vec_env") == "subproc" else _DEFAULT_N_ENVS
+    return config.get("eval_n_envs", most)
+
+
+def _own_time_limit(config: RunConfig) -> int:
+    return config.get("env_kwargs", {}).get("max_episode_steps") or env_spec(config).max_episode_steps or 0
+
+
+def _play_side_by_side(
+    agent: Agent | None,
+    config: RunConfig,
+    seeds: range,
+    max_steps: int,
+    watch: Callable[[VecEnv], None] | None,
+    timestep: int,
 ) -> list[Episode]:
     finished: dict[int, Episode] = {}
 
-    def keep_first(index: int, record: dict[str, Any]) -> None:
-        finished.setdefault(index, Episode(seed + index, float(record["r"]), int(record["l"]), metrics_in(record)))
+    def keep_first(index: int, record: Record, cut: bool = False) -> None:
+        finished.setdefault(index, Episode(seeds[index], record["r"], record["l"], metrics_in(record), cut))
 
-    set_random_seed(seed % 2**32)
-    # New envs for each wave: some wrappers, such as Atari's, carry a game across resets.
-    with closing(build_env(config, n_envs, keep_first, MAX_EPISODE_STEPS)) as env:
-        act = _acting(agent, env, config) if isinstance(agent, Agent) else agent.begin(env, seed)
-        env.seed(seed)
-        observations, starts = env.reset(), np.ones(n_envs, bool)
-        while len(finished) < n_envs:
+    set_random_seed(seeds[0] % 2**32)
+    # New envs each time: some wrappers, such as Atari's, carry a game across resets.
+    with closing(build_env(config, len(seeds), keep_first)) as env:
+        act = _acting(agent, env, config) if agent else _placeholder_actions(env)
+        env.seed(seeds[0])
+        observations, starts = env.reset(), np.ones(len(seeds), bool)
+        for _ in range(max_steps):
             if watch:
                 watch(env)
-            observations, rewards, starts, _ = env.step(act(observations, starts))
+            observations, rewards, starts, _infos = env.step(act(observations, starts))
             check_step(observations, rewards, timestep)
-    return [finished[index] for index in range(n_envs)]
+            if len(finished) == len(seeds):
+                break
+        else:
+            # First any end that a wrapper has hidden, and then the episodes that are still under way.
+            for cut in (False, True):
+                for index, records in enumerate(env.unwrapped.env_method("take_episodes")):
+                    for record in records:
+                        keep_first(index, record, cut)
+                env.unwrapped.env_method("end_episode")
+    episodes = [finished[index] for index in range(len(seeds))]
+    check_batch("reward", np.array([each.reward for each in episodes]), timestep)  # a wrapper may have clipped it
+    return episodes
 
 
-def _acting(agent: Agent, env: VecEnv, config: RunConfig) -> Callable[[Any, np.ndarray], np.ndarray]:
+def _placeholder_actions(env: VecEnv) -> Act:
+    """A baseline is played inside the wrappers, and ignores these."""
+    space = copy.deepcopy(env.action_space)
+    space.seed(0)
+    actions = np.array([space.sample()])
+    return lambda *_: actions.copy()
+
+
+def _acting(agent: Agent, env: VecEnv, config: RunConfig) -> Act:
     """The env has training's wrappers already, so they get the agent's statistics and the policy acts directly."""
     check_spaces(agent.policy.observation_space, agent.policy.action_space, env)
-    agent.preprocessing.restore_normalizer(env)
-    for normalizer in normalizers_in(env):
-        normalizer.training = False
-    bare, state = Agent(agent.policy, Preprocessing(env.observation_space), agent.use_masking, agent.engine), None
+    bare, state = agent.on_wrapped_env(env), None
 
     def act(observations: Any, starts: np.ndarray) -> np.ndarray:
         nonlocal state

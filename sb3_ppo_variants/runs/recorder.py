@@ -5,6 +5,7 @@ import time
 from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -13,7 +14,8 @@ from stable_baselines3.common.logger import KVWriter, Logger, TensorBoardOutputF
 from sb3_ppo_variants.envs.episodes import metrics_in
 from sb3_ppo_variants.runs import checkpoints, layout
 from sb3_ppo_variants.runs.checkpoints import RunState
-from sb3_ppo_variants.runs.tables import Table
+from sb3_ppo_variants.runs.csv_files import Log
+from sb3_ppo_variants.runs.evaluation import Episode, count_cut, means_of
 from sb3_ppo_variants.training.randomness import RandomStreams
 
 
@@ -33,13 +35,16 @@ class Recorder:
         self._started = time.perf_counter() - self.state.wall_time
         self._returns = deque(self.state.recent_returns, layout.EPISODE_WINDOW)
         # The best model vouches for itself: it may be newer than the checkpoint.
-        self.best = (self._saved_state(layout.BEST_MODEL).evaluations or [[]])[-1]
+        best = self._saved_state(layout.BEST_MODEL).evaluations[-1:]
+        self.best = best[0] if best and math.isfinite(best[0][1]) else []
 
         writers: list[KVWriter] = [TensorBoardOutputFormat(str(tensorboard))] if tensorboard else []
         if folder:
-            self._progress = Table(folder / layout.PROGRESS, self.state.progress_rows, ("time/total_timesteps",))
+            self._progress = Log(
+                folder / layout.PROGRESS, self.state.progress_rows, layout.LOG_COLUMNS[layout.PROGRESS]
+            )
             stack.callback(self._progress.close)
-            self._episodes = Table(folder / layout.EPISODES, self.state.episode_rows, ("timestep", "reward", "length"))
+            self._episodes = Log(folder / layout.EPISODES, self.state.episode_rows, layout.LOG_COLUMNS[layout.EPISODES])
             stack.callback(self._episodes.close)
             self._writer = ProgressWriter(self._progress, self.state.iterations)
             writers.append(self._writer)
@@ -75,18 +80,20 @@ class Recorder:
             }
             self._episodes.append(row | {key: value for key, value in record.items() if key not in ("r", "l", "t")})
 
-    def add_evaluation(self, means: dict[str, float], score: float, sign: int, length: float, seconds: float) -> None:
-        evaluation = [self._model.num_timesteps, score]
-        self.state.evaluations.append(evaluation)
-        self.state.last_means = means
-        self.state.eval_time += seconds
-        for name, value in means.items():
+    def add_evaluation(self, episodes: list[Episode], score: float | None, sign: int) -> None:
+        """An evaluation without a score is logged, but cannot be the best."""
+        self.state.last_means = means_of(episodes)
+        for name, value in self.state.last_means.items():
             self._model.logger.record("eval/mean_reward" if name == "reward" else f"eval/{name}", value)
-        self._model.logger.record("eval/mean_ep_length", length)
+        self._model.logger.record("eval/mean_ep_length", fmean(episode.length for episode in episodes))
+        if cut := count_cut(episodes):
+            self._model.logger.record("eval/cut_episodes", cut)
         self.write_pending_logs()
-        if not self.best or sign * score > sign * self.best[1]:
-            self.best = evaluation
-            self.save(layout.BEST_MODEL)
+        if score is not None:
+            self.state.evaluations.append(evaluation := [self._model.num_timesteps, score])
+            if not self.best or sign * score > sign * self.best[1]:
+                self.best = evaluation
+                self.save(layout.BEST_MODEL)
 
     def write_pending_logs(self) -> None:
         if self._model.logger.name_to_value:
@@ -111,15 +118,13 @@ class Recorder:
         checkpoints.save(self._folder / name, self._model, state, self._streams)
 
     def _saved_state(self, name: str) -> RunState:
-        if self._folder and (self._folder / name).exists():
-            return checkpoints.read_state(self._folder / name)
-        return RunState()
+        return checkpoints.read_state(self._folder / name) if self._folder else RunState()
 
 
 class ProgressWriter(KVWriter):
     """SB3's ``progress.csv``, with ``time/iterations`` counted over the whole run."""
 
-    def __init__(self, table: Table, iterations_before: int) -> None:
+    def __init__(self, table: Log, iterations_before: int) -> None:
         self._table = table
         self._iterations_before = self.iterations = iterations_before
 

@@ -1,15 +1,21 @@
 """Opens a trained model with what is known of its run: one of our folders, an RL Zoo folder, or a bare zip."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch as th
+from stable_baselines3.common.vec_env import VecEnv
+
 from sb3_ppo_variants.algorithms.saved_model import SavedModel
 from sb3_ppo_variants.config import environments
+from sb3_ppo_variants.config.config_file import load_config
 from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.runs import layout
-from sb3_ppo_variants.runs.folder import RunFolder
+from sb3_ppo_variants.runs.evaluation import Episode, play_episodes
 from sb3_ppo_variants.runs.zoo_runs import ZooRun
+from sb3_ppo_variants.training.randomness import globals_preserved
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,10 @@ class StoredRun:
         if not path.exists():
             raise ConfigError(f"{path} is not a run folder or a model file: it does not exist")
         folder = path if path.is_dir() else path.parent
-        if config := RunFolder(folder).config() if (folder / layout.PROGRESS).exists() or path.is_dir() else None:
-            last, zoo_run = layout.MODEL, None
+        if best and path.is_file() and path.name != layout.BEST_MODEL:
+            raise ConfigError(f"{path} is one model, so there is no best to choose: give its run folder instead")
+        if (folder / layout.CONFIG).exists() and (path.is_dir() or layout.is_run_folder(folder)):
+            config, last, zoo_run = load_config(conf_file=folder / layout.CONFIG), layout.MODEL, None
         elif zoo_run := ZooRun.at(folder):
             config, last = zoo_run.config, zoo_run.last_model_name
         elif path.is_dir():
@@ -40,7 +48,16 @@ class StoredRun:
         return cls(file, config, zoo_run)
 
     def read(self) -> SavedModel:
-        if self.config:
+        if self.config and not self.zoo_run:
             environments.env_spec(self.config)  # imports the run's packages, which the model may need
         with blamed_on(str(self.file)):
             return self.zoo_run.read(self.file) if self.zoo_run else SavedModel.read(self.file)
+
+    def play(
+        self, config: RunConfig, n_episodes: int, seed: int, on_frame: Callable[[VecEnv, int], None] | None = None
+    ) -> list[Episode]:
+        """With the stored model, on the env of ``config``."""
+        with globals_preserved(th.device("cpu")):
+            th.manual_seed(seed)  # gSDE draws its noise as the policy is built
+            agent = self.read().agent()
+        return play_episodes(agent, config, n_episodes, seed, on_frame)

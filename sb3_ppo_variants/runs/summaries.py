@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_ppo_variants import __version__
 from sb3_ppo_variants.config.run_config import RunConfig
 from sb3_ppo_variants.runs import layout
-from sb3_ppo_variants.runs.evaluation import Episode, means_of, score_of
+from sb3_ppo_variants.runs.evaluation import Episode, count_cut, means_of, score_of
 from sb3_ppo_variants.runs.recorder import Recorder
 from sb3_ppo_variants.training.ranks import place_in_job
 
@@ -19,13 +19,16 @@ from sb3_ppo_variants.training.ranks import place_in_job
 def final_figures(episodes: list[Episode], config: RunConfig) -> dict[str, Any]:
     means = means_of(episodes)
     for name in config.get("metrics", {}).keys() - means.keys():
-        warnings.warn(f"No step of the final evaluation had info[{name!r}], so that metric has no value", stacklevel=2)
+        warnings.warn(
+            f"The metric {name!r} has no value: the final evaluation's info lacked it, or had a NaN", stacklevel=2
+        )
     return {
         "mean_reward": means["reward"],
         "std_reward": float(np.std([episode.reward for episode in episodes])),
         "metrics": {name: value for name, value in means.items() if name != "reward"},
         "score": score_of(means, config),
         "n_eval_episodes": len(episodes),
+        "cut_episodes": count_cut(episodes),
     }
 
 

@@ -2,9 +2,8 @@
 
 import os
 import secrets
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -15,18 +14,20 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
-from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.config import building, environments
+from sb3_ppo_variants.config.env_checks import check_env, completed
 from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.errors import ConfigError, NonFiniteError, missing_extra
-from sb3_ppo_variants.runs import checkpoints, layout
-from sb3_ppo_variants.runs.baselines import Baseline
-from sb3_ppo_variants.runs.evaluation import final_seed, play_episodes
+from sb3_ppo_variants.runs import checkpoints
+from sb3_ppo_variants.runs.evaluation import check_can_evaluate, final_seed, play_episodes
 from sb3_ppo_variants.runs.fine_tuning import start_from_parent
 from sb3_ppo_variants.runs.folder import RunFolder
+from sb3_ppo_variants.runs.layout import Summary
 from sb3_ppo_variants.runs.recorder import Recorder
+from sb3_ppo_variants.runs.stored import StoredRun
 from sb3_ppo_variants.runs.summaries import final_figures, identity, summarise
 from sb3_ppo_variants.runs.supervisor import RewardReached, Supervisor
 from sb3_ppo_variants.training.randomness import RandomStreams, derived_seed, globals_preserved
@@ -74,7 +75,7 @@ def train(
         raise ConfigError(f"{config.source}: {config.label} cannot combine with several ranks: run it without torchrun")
     ranks = join_ranks()
     is_follower = bool(ranks and ranks.rank)
-    config = _on_first_rank(ranks, partial(_seeded, config, folder))
+    config = _on_first_rank(ranks, partial(_ready, config, folder))
     if tensorboard_log and not find_spec("tensorboard"):
         raise missing_extra("tensorboard", "Logging to TensorBoard", "tensorboard")
     if config.get("stop_reward") is not None and not config["eval_freq"]:
@@ -84,7 +85,7 @@ def train(
         stack.enter_context(_torch_threads(config["n_threads"]))
         stack.enter_context(globals_preserved(th.device("cpu")))
         stop_reward = environments.reward_to_stop_at(config)
-        environments.check_env(config)
+        check_env(config)
         if "baseline" in config.settings:
             return _score_baseline(config, folder)
         # An env may draw numbers as it is built.
@@ -93,20 +94,18 @@ def train(
             config, config["n_envs"], lambda _, record: None if is_follower else recorder.add_episode(record)
         )
         stack.enter_context(closing(env))
-        model, callbacks = (
-            building.build_model(config, env),
-            [*building.build_callbacks(config), *filter(None, [callback])],
-        )
+        callbacks = [*building.build_callbacks(config), *filter(None, [callback])]
         if ranks and is_follower:
-            return _follow(model, config, callbacks, ranks)
-        if "trained_agent" in config.settings and not (folder and (folder.path / layout.MODEL).exists()):
-            config = replace(config, notes=(*config.notes, *start_from_parent(model, config)))
-        streams = RandomStreams()
-        streams.capture(model.device)
+            return _follow(building.build_model(config, env), config, callbacks, ranks)
+        check_can_evaluate(config, env)
+        checkpoint, streams = folder.checkpoint() if folder else None, RandomStreams()
+        if checkpoint is None:
+            config, model = _new_model(config, env, streams)
 
-        if summary := _on_first_rank(ranks, lambda: stack.enter_context(folder.claimed(config)) if folder else None):
+        if summary := _on_first_rank(ranks, partial(_claim, folder, config, stack)):
             return Run(config, summary, None)
-        if folder and (checkpoint := folder.path / layout.MODEL).exists():
+        # Another process may have saved one before this had the folder.
+        if folder and (checkpoint := checkpoint or folder.checkpoint()):
             with blamed_on(f"{checkpoint} cannot be resumed", errors=(ValueError, KeyError)):
                 model = checkpoints.resume(checkpoint, config, env, streams)
         if on_start:
@@ -129,11 +128,33 @@ def train(
         return Run(config, _on_first_rank(ranks, lambda: summary), model)
 
 
-def _seeded(config: RunConfig, folder: RunFolder | None) -> RunConfig:
-    if "seed" in config.settings:
-        return config
-    stored = folder.config() if folder else None
-    return config.with_settings(seed=(stored or config).get("seed", secrets.randbelow(2**31)))
+def _ready(config: RunConfig, folder: RunFolder | None) -> RunConfig:
+    """With its seed, and all that depends on its env."""
+    config, stored = completed(config), folder.config() if folder else None
+    if "seed" not in config.settings:
+        config = config.with_settings(seed=(stored or config).get("seed", secrets.randbelow(2**31)))
+    if folder:
+        folder.check_fits(config)
+    return config
+
+
+def _new_model(config: RunConfig, env: VecEnv, streams: RandomStreams) -> tuple[RunConfig, BaseAlgorithm]:
+    """With the config, which gains a note on each thing that a fine-tuned model takes from its parent."""
+    model = building.build_model(config, env)
+    if "trained_agent" in config.settings:
+        config = replace(config, notes=(*config.notes, *start_from_parent(model, config)))
+    streams.capture(model.device)
+    return config, model
+
+
+def _claim(folder: RunFolder | None, config: RunConfig, stack: ExitStack) -> Summary | None:
+    """Hold the folder until the stack closes. Returns an ended run's summary, scored as ``config`` asks."""
+    summary = stack.enter_context(folder.claimed(config)) if folder else None
+    if folder and summary and folder.needs_new_score(config, summary):
+        play = partial(play_episodes, None) if "baseline" in config.settings else StoredRun.at(folder.path).play
+        summary |= final_figures(play(config, config["final_eval_episodes"], final_seed(config)), config)
+        folder.replace_score(config, summary)
+    return summary
 
 
 def _on_first_rank(ranks: Ranks | None, make: Callable[[], Any]) -> Any:
@@ -163,10 +184,7 @@ def _learn(
         supervisor.show_progress()
         supervisor.evaluate()
         recorder.save()
-        started = time.perf_counter()
-        agent, timestep = Agent.from_model(model), model.num_timesteps
-        episodes = play_episodes(agent, config, config["final_eval_episodes"], final_seed(config), timestep=timestep)
-        recorder.state.eval_time += time.perf_counter() - started
+        episodes = supervisor.play(config["final_eval_episodes"], final_seed(config))
     except ValueError as error:
         # The baselines have no check of their own, and fail in a distribution's constructor.
         if not isinstance(error, NonFiniteError) and "to satisfy the constraint" not in str(error):
@@ -184,10 +202,9 @@ def _learn(
 
 def _score_baseline(config: RunConfig, folder: RunFolder | None) -> Run:
     """A run that is only its final evaluation."""
-    baseline = Baseline(config)
-    with folder.claimed(config) if folder else nullcontext() as summary:
-        if summary is None:
-            episodes = play_episodes(baseline, config, config["final_eval_episodes"], final_seed(config))
+    with ExitStack() as stack:
+        if (summary := _claim(folder, config, stack)) is None:
+            episodes = play_episodes(None, config, config["final_eval_episodes"], final_seed(config))
             summary = identity(config) | {"num_timesteps": 0, "status": "finished", **final_figures(episodes, config)}
             summary |= {"train_mean_reward": summary["mean_reward"], "evaluations": [], "steps_per_second": 0}
             if folder:

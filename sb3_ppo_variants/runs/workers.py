@@ -4,15 +4,19 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import joblib
+import psutil
 
 from sb3_ppo_variants.checks import check_integer
 from sb3_ppo_variants.training.ranks import place_in_job
 
 # Runs use the process's random generators, so a worker with several threads must still take them one at a time.
 _BUSY = threading.RLock()
+# Kept, since it can then tell its process from a later one with the same id.
+_process = cache(psutil.Process)
 
 
 def worker_count(n_jobs: int | None) -> int:
@@ -23,7 +27,13 @@ def worker_count(n_jobs: int | None) -> int:
 
 def is_orphan(command_pid: int | None) -> bool:
     """Whether this is a local worker whose command has been killed. ``command_pid`` is None on a cluster."""
-    return command_pid is not None and command_pid not in (os.getpid(), os.getppid())
+    if command_pid in (None, os.getpid()):
+        return False
+    try:
+        # On Windows a process keeps its dead parent's id, so os.getppid() cannot tell.
+        return not _process(command_pid).is_running() or _process(command_pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def in_workers(

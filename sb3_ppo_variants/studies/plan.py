@@ -7,7 +7,7 @@ from typing import Any, Literal
 import optuna
 
 from sb3_ppo_variants.checks import check_format
-from sb3_ppo_variants.config.run_config import RunConfig, describe_differences
+from sb3_ppo_variants.config.run_config import SCORING_KEYS, RunConfig, describe_differences
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.studies import sampling
 from sb3_ppo_variants.studies.space import SearchSpace, in_effect
@@ -63,7 +63,7 @@ class Plan:
     def _check_definition(self, study: optuna.Study) -> None:
         definition = {
             **self.base.comparable(),
-            **{key: self.base[key] for key in ("eval_episodes", "final_eval_episodes", "eval_deterministic")},
+            **{key: self.base[key] for key in ("eval_episodes", *SCORING_KEYS) if key in self.base.settings},
             **{_RULE + key: rule for key, rule in json.loads(json.dumps(self.space.description())).items()},
             "trial seeds": self.trial_seeds,
             "evaluations a trial": self.n_evaluations,
@@ -72,7 +72,7 @@ class Plan:
         if stored is None:
             if study.get_trials(deepcopy=False):
                 raise ConfigError(
-                    f"The study {self.study_name!r} was made by another tool: choose another --study-name"
+                    f"The study {self.study_name!r} was made by another tool: choose another --study-name and --run-dir"
                 )
             study.set_user_attr("ppo_variants", {"format_version": FORMAT_VERSION, "definition": definition})
             return
@@ -82,5 +82,5 @@ class Plan:
         ):
             raise ConfigError(
                 f"The study {self.study_name!r} searches something else. "
-                f"Choose another --run-dir or --study-name, or match:{differences}"
+                f"Choose another --run-dir (and with --storage, another --study-name), or match:{differences}"
             )

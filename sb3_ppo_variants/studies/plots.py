@@ -1,7 +1,6 @@
 """A study's pictures."""
 
 import warnings
-from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
@@ -9,21 +8,26 @@ import numpy as np
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from sb3_ppo_variants.reports.plots import STYLE, panels, plain_log_scale
+from sb3_ppo_variants.reports.plots import STYLE, as_png, panels, plain_log_scale
 from sb3_ppo_variants.studies.records import is_base, ranked, sign_of
 
+NAMES = ("history.png", "slices.png", "importance.png")
 
-def draw_plots(trials: list[FrozenTrial], folder: Path) -> None:
+
+def draw_plots(trials: list[FrozenTrial]) -> dict[str, bytes]:
+    """Those of ``NAMES`` that there are enough trials for."""
     complete = sorted(ranked(trials), key=lambda trial: trial.number)
     searched = [trial for trial in complete if trial.params]
+    figures = {}
     with mpl.rc_context(STYLE):
         if complete:
-            panels(["History"], lambda axes, _: _history(axes, trials, complete), 3.8).savefig(folder / "history.png")
+            figures["history.png"] = panels(["History"], lambda axes, _: _history(axes, trials, complete), 3.8)
         if names := list(dict.fromkeys(name for trial in searched for name in trial.params)):
-            panels(names, lambda axes, name: _slice(axes, name, searched), 2.8).savefig(folder / "slices.png")
+            figures["slices.png"] = panels(names, lambda axes, name: _slice(axes, name, searched), 2.8)
         if len(searched) > 1:
-            figure = panels(["Importance"], lambda axes, _: _importance(axes, searched), 1.2 + 0.3 * len(names))
-            figure.savefig(folder / "importance.png")
+            height = 1.2 + 0.3 * len(names)
+            figures["importance.png"] = panels(["Importance"], lambda axes, _: _importance(axes, searched), height)
+        return {name: as_png(figure) for name, figure in figures.items()}
 
 
 def _history(axes: Any, trials: list[FrozenTrial], complete: list[FrozenTrial]) -> None:

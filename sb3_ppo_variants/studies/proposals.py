@@ -65,7 +65,7 @@ def _as_lessons(trials: list[FrozenTrial]) -> list[FrozenTrial]:
             lesson.user_attrs, lesson.system_attrs = {}, {}
             if trial.number in places:
                 lesson.values = [-sign_of(trial) * places[trial.number]]
-            elif trial.user_attrs.get("outcome") in ("diverged", "out of time"):
+            elif trial.user_attrs.get("outcome") in ("diverged", "no score", "out of time"):
                 lesson.intermediate_values = {}  # ranks it last, however well it began
             lessons.append(lesson)
     return lessons

@@ -3,6 +3,7 @@
 A trial's attributes are written one at a time, so only a complete or pruned trial is sure to have them all.
 """
 
+import math
 from typing import Any
 
 from optuna.trial import FrozenTrial, Trial, TrialState
@@ -17,6 +18,12 @@ COUNTED = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
 def config_of(trial: FrozenTrial, env_id: str) -> RunConfig:
     """The trial's whole config, with its first seed."""
     return resolve_entry(env_id, trial.user_attrs["config"], f"trial {trial.number}", {}, "")
+
+
+def final_score(summary: dict[str, Any]) -> float | None:
+    """None for a run that failed: one that diverged, or whose metric has no value."""
+    score = summary["score"]
+    return score if summary["status"] != "diverged" and score is not None and math.isfinite(score) else None
 
 
 def sign_of(trial: FrozenTrial) -> int:
@@ -42,7 +49,7 @@ def reached_at(summary: dict[str, Any], sign: int) -> int:
 
 def ranked(trials: list[FrozenTrial]) -> list[FrozenTrial]:
     """The complete trials, best first. Of two with the same score, the one that got there sooner is better."""
-    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE and math.isfinite(trial.values[0])]
     return sorted(
         complete, key=lambda trial: (-sign_of(trial) * trial.values[0], trial.user_attrs["reached_at"], trial.number)
     )

@@ -32,7 +32,7 @@ def sample_hyperparameters(
     :param n_timesteps: Your budget, which the rollout must fit several times
     :param search: Any of ``"objective"`` and ``"value_clipping"``
     """
-    entry = {"objective": objective, "n_envs": n_envs, "n_timesteps": n_timesteps}
+    entry = {"policy": "MlpPolicy", "objective": objective, "n_envs": n_envs, "n_timesteps": n_timesteps}
     base = resolve_entry("", entry, "sample_hyperparameters", {}, "")
     space = SearchSpace.load(search_space, search, base)
     config = apply(space.draw(trial, base), base, space.source)

@@ -15,7 +15,7 @@ from sb3_ppo_variants.checks import FINITE, check_choice, check_flag, check_numb
 from sb3_ppo_variants.config import spellings, values, yaml_io
 from sb3_ppo_variants.config.expressions import unparse
 from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
-from sb3_ppo_variants.training.extensions.registry import EXTENSIONS
+from sb3_ppo_variants.training.extensions.builtin import EXTENSIONS
 
 SpaceFunction = Callable[[optuna.Trial], Mapping[str, Any]]
 SpaceArgument = str | os.PathLike[str] | Mapping[str, Any] | SpaceFunction | None

@@ -1,9 +1,10 @@
 """Where a study is kept, how its workers take turns, and how a dead trial is told from a live one."""
 
+import sqlite3
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +17,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 from sb3_ppo_variants.errors import ConfigError, missing_extra
+from sb3_ppo_variants.files import Output, lock_in
 
 # Any number serves, so long as every worker uses the same one.
 _ADVISORY_LOCK = 0x50504F56
@@ -44,7 +46,9 @@ class Location:
     @classmethod
     def of(cls, storage: str | None, run_dir: Path, heartbeat_seconds: int) -> "Location":
         if storage is None or (storage.endswith(".log") and "://" not in storage):
-            return cls(str(Path(storage or run_dir / "study.log").absolute()), heartbeat_seconds)
+            journal = Path(storage or run_dir / "study.log").absolute()
+            Output(journal, "study's journal", _is_journal, may_be_edited=True)
+            return cls(str(journal), heartbeat_seconds)
         scheme = storage.partition("://")[0].partition("+")[0]
         if scheme not in ("postgresql", "postgres", "sqlite"):
             raise ConfigError(
@@ -52,7 +56,14 @@ class Location:
             )
         if storage.count("@") > 1:
             raise ConfigError("The storage URL has more than one '@': write one in a password as %40")
+        if scheme == "sqlite" and (file := storage.partition(":///")[2].partition("?")[0]):
+            Output(Path(file), "study's database", _is_optuna_database, may_be_edited=True)
         return cls(storage, heartbeat_seconds)
+
+    @property
+    def name(self) -> str:
+        """The file's or the database's, which stays the same when a folder moves or a password changes."""
+        return Path(self.address.partition("?")[0] if "://" in self.address else self.address).name
 
     @contextmanager
     def opened(self) -> Iterator[Storage]:
@@ -80,6 +91,21 @@ class Location:
             for secret in filter(None, (url.password, url.query.get("password"))):
                 message = message.replace(str(secret), "***")
             raise ConfigError(f"The storage cannot be used: {message}") from None
+
+
+def _is_journal(path: Path) -> bool:
+    """A kill may have cut even its first line short."""
+    beginning = b'{"op_code":'
+    with path.open("rb") as file:
+        return beginning.startswith(file.read(len(beginning)))
+
+
+def _is_optuna_database(path: Path) -> bool:
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(path)) as database:
+        tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        # Another command may be half way through making Optuna's tables.
+        return {"studies", "version_info"} <= tables or tables <= {"studies"}
+    return False
 
 
 def _trial_id(study: optuna.Study, number: int) -> int:
@@ -157,7 +183,7 @@ class _Database:
     @contextmanager
     def turn(self) -> Iterator[None]:
         if self._engine.dialect.name == "sqlite":
-            with FileLock(f"{self._engine.url.database}.turn"):
+            with lock_in(Path(self._engine.url.database or "").absolute().parent, "database"):
                 yield
             return
         with self._engine.begin() as connection:

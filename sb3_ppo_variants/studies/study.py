@@ -8,20 +8,22 @@ from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import optuna
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 from optuna.trial import FrozenTrial, TrialState
 from tqdm import tqdm
 
 from sb3_ppo_variants.checks import POSITIVE, check_integer, check_number
-from sb3_ppo_variants.config import building, environments
+from sb3_ppo_variants.config import building, environments, local_code
+from sb3_ppo_variants.config.env_checks import check_env, completed
 from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.runs import layout
+from sb3_ppo_variants.files import lock_in
+from sb3_ppo_variants.runs.evaluation import check_can_evaluate
 from sb3_ppo_variants.runs.workers import in_workers, worker_count
-from sb3_ppo_variants.studies import outputs, plots
-from sb3_ppo_variants.studies.finalists import Finalist, retrain
+from sb3_ppo_variants.studies.finalists import Finalist, retrain, verdict
+from sb3_ppo_variants.studies.folder import StudyFolder
 from sb3_ppo_variants.studies.plan import Plan
 from sb3_ppo_variants.studies.records import base_trial, is_base, ranked
 from sb3_ppo_variants.studies.space import SearchSpace, SpaceArgument
@@ -78,7 +80,6 @@ def tune(
     :param heartbeat: Seconds between a trial's signs of life in a database. Three missed ones mean that it is dead
     :param n_threads: Threads a run
     """
-    folder = Path(run_dir).absolute()
     with blamed_on("tune"):
         n_jobs = worker_count(n_jobs)
         counts = {"n_trials": n_trials, "seeds_per_trial": seeds_per_trial, "n_evaluations": n_evaluations}
@@ -93,14 +94,12 @@ def tune(
         for name, seconds in {"timeout": timeout, "trial_timeout": trial_timeout}.items():
             if seconds is not None:
                 check_number(name, seconds, POSITIVE)
-        if folder.is_file() or (folder / layout.CONFIG).exists():
-            raise ValueError(f"{run_dir} is a file or a training run: choose another --run-dir")
-    seed = config.get("seed", 0)
-    base = config.with_settings(seed=seed, n_threads=n_threads)
+    folder, seed = StudyFolder(Path(run_dir).absolute()), config.get("seed", 0)
+    base = completed(config).with_settings(seed=seed, n_threads=n_threads)
     plan = Plan(
         base,
         SearchSpace.load(search_space, search, base),
-        Location.of(storage, folder, heartbeat),
+        Location.of(storage, folder.path, heartbeat),
         study_name or (f"{base.env_id} {base.label}" if storage else "study"),
         n_trials,
         # Far apart, since a run's envs take the seeds that follow its own.
@@ -116,15 +115,20 @@ def tune(
 
     with quiet_optuna():
         with plan.location.opened() as opened:
-            trials = _Search(plan, opened, n_jobs).run(folder, progress_bar)
-        if (first := base_trial(trials)) is None:
-            raise ConfigError("The time budget ended before the first trial began: raise --timeout")
-        plots.draw_plots(trials, folder)
-    fresh_seeds = [derived_seed(seed, 1_000_000 + n) for n in range(final_seeds)]
-    challengers = [trial for trial in ranked(trials) if not is_base(trial)][:n_finalists]
-    finalists = retrain([first, *challengers], base.env_id, fresh_seeds, folder / "finalists", n_jobs, progress_bar)
-    outputs.write_result(finalists, folder)
-    return TuningResult(finalists[0].config, outputs.verdict(finalists), finalists, trials)
+            _Search(plan, opened, folder, n_jobs).run(progress_bar)
+        # Commands that share the folder end one after another, each on the trials that there are by then.
+        with lock_in(folder.path, "result"):
+            with plan.location.opened() as opened, opened.turn():
+                trials = plan.study_in(opened).get_trials()
+            if (first := base_trial(trials)) is None:
+                raise ConfigError("The time budget ended before the first trial began: raise --timeout")
+            folder.write_trials(trials, base.env_id)
+            folder.write_plots(trials)
+            seeds = [derived_seed(seed, 1_000_000 + n) for n in range(final_seeds)]
+            challengers = [trial for trial in ranked(trials) if not is_base(trial)][:n_finalists]
+            finalists = retrain([first, *challengers], base, seeds, folder.finalists, n_jobs, progress_bar)
+            folder.write_result(finalists)
+    return TuningResult(finalists[0].config, verdict(finalists), finalists, trials)
 
 
 def _check_plan(plan: Plan) -> None:
@@ -134,30 +138,33 @@ def _check_plan(plan: Plan) -> None:
     config = plan.config_for({})
     environments.reward_to_stop_at(config)
     building.build_callbacks(config)
-    environments.check_env(config)
+    check_env(config)
     with closing(environments.build_env(config, config["n_envs"])) as env:
         building.build_model(config.with_settings(seed=None), env)
+        check_can_evaluate(config, env)
 
 
 class _Search:
     """The command's side of the search: it hands out work, watches the study, and clears up after its workers."""
 
-    def __init__(self, plan: Plan, storage: Storage, n_jobs: int) -> None:
-        self._plan, self._storage, self._n_jobs = plan, storage, n_jobs
+    def __init__(self, plan: Plan, storage: Storage, folder: StudyFolder, n_jobs: int) -> None:
+        self._plan, self._folder, self._n_jobs = plan, folder, n_jobs
+        self._run_next_trial = local_code.portable(run_next_trial, [plan.base], plan.space.rules)
         with storage.turn():
+            is_new = plan.study_name not in optuna.get_all_study_names(storage.optuna)
+            folder.claim(f"{plan.location.name} {plan.study_name}", is_new)
             self._study = plan.study_in(storage)
 
-    def run(self, folder: Path, progress_bar: bool) -> list[FrozenTrial]:
+    def run(self, progress_bar: bool) -> None:
         try:
             with tqdm(total=self._plan.n_trials, unit="trial", disable=not progress_bar) as progress:
                 self._search(progress)
-        finally:
+        except BaseException:
             self._fail_own_running_trials("its command was stopped")
-            trials = self._study.get_trials()
-            outputs.write_trials(trials, self._plan.base.env_id, folder)
-        return trials
+            self._folder.write_trials(self._study.get_trials(), self._plan.base.env_id)
+            raise
 
-    def _search(self, progress: Any) -> None:
+    def _search(self, progress: tqdm) -> None:
         deaths = 0
         while True:
             try:
@@ -172,7 +179,7 @@ class _Search:
                 return
             time.sleep(1)
 
-    def _run_workers(self, progress: Any) -> None:
+    def _run_workers(self, progress: tqdm) -> None:
         more = True
 
         def calls() -> Iterator[tuple[Plan]]:
@@ -180,7 +187,7 @@ class _Search:
                 yield (self._plan,)
 
         self._show(progress)
-        for ran in in_workers(run_next_trial, calls(), self._n_jobs, pre_dispatch="n_jobs"):
+        for ran in in_workers(self._run_next_trial, calls(), self._n_jobs, pre_dispatch="n_jobs"):
             more &= ran
             self._show(progress)
 
@@ -192,9 +199,9 @@ class _Search:
             if trial.user_attrs.get("command") == self._plan.command_id:
                 fail_trial(self._study, trial.number, reason)
 
-    def _show(self, progress: Any) -> None:
+    def _show(self, progress: tqdm) -> None:
         done = self._study.get_trials(deepcopy=False, states=[TrialState.COMPLETE, TrialState.PRUNED])
-        best = "".join(f", best {trial.value:.1f} (trial {trial.number})" for trial in ranked(done)[:1])
+        best = "".join(f", best {trial.value:.5g} (trial {trial.number})" for trial in ranked(done)[:1])
         progress.set_postfix_str(
             f"{sum(trial.state == TrialState.PRUNED for trial in done)} pruned{best}", refresh=False
         )

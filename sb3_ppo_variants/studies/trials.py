@@ -18,7 +18,7 @@ from sb3_ppo_variants.runs.training import train
 from sb3_ppo_variants.runs.workers import is_orphan
 from sb3_ppo_variants.studies.plan import Plan
 from sb3_ppo_variants.studies.proposals import propose
-from sb3_ppo_variants.studies.records import COUNTED, base_trial, is_base, reached_at
+from sb3_ppo_variants.studies.records import COUNTED, base_trial, final_score, is_base, reached_at
 from sb3_ppo_variants.studies.storages import Storage, fail_trial
 
 #: Without ``trial_timeout``, a trial may take this many times as long as the base config did, and at least a minute.
@@ -97,6 +97,7 @@ class _Attempt:
         steps = sum(summary["num_timesteps"] for summary in summaries) + getattr(self._model, "num_timesteps", 0)
         record = {"outcome": outcome, "steps": steps, "seconds": round(time.monotonic() - self._started, 2)}
         record |= {"seeds": self._plan.trial_seeds, "scores": [summary["score"] for summary in summaries]}
+        record["cut_episodes"] = sum(summary.get("cut_episodes", 0) for summary in summaries)
         if outcome == "complete":
             record["reached_at"] = fmean(reached_at(summary, self._config.sign) for summary in summaries)
         for key, value in record.items():
@@ -121,6 +122,8 @@ class _Attempt:
             self._summaries.append(run.summary)
             if run.summary["status"] == "diverged":
                 return "diverged"
+            if final_score(run.summary) is None:
+                return "no score"
         return "complete"
 
     def _on_evaluation(self, timestep: int, score: float) -> None:

@@ -79,7 +79,7 @@ class RandomStreams:
                 self._lent_on = None
                 self.capture(device)
 
-    def state_dict(self, device: th.device | None = None) -> State | None:
+    def state_dict(self) -> State | None:
         state = self._state if self._lent_on is None else _read_globals(self._lent_on)
         return {**state, "generator": self._generator.bit_generator.state} if state and self._generator else state
 

@@ -1,5 +1,6 @@
 """Reading RL Zoo's format, and refusing what cannot be used."""
 
+from collections import OrderedDict
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,7 +11,7 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
-from sb3_ppo_variants import ConfigError, load_config, train
+from sb3_ppo_variants import ConfigError, load_config, load_suite, train
 from sb3_ppo_variants.config.building import build_model
 from sb3_ppo_variants.config.config_file import ConfigFile
 from sb3_ppo_variants.config.environments import build_env
@@ -79,8 +80,8 @@ Pendulum-v1:
     while isinstance(env, VecEnvWrapper):
         chain.append(type(env).__name__)
         env = env.venv
-    assert chain[:3] == ["VecFrameStack", "LeanVecNormalize", "VecCheckNan"]
-    outer = env.envs[0]
+    assert chain == ["VecFrameStack", "LeanVecNormalize", "EpisodeListener", "VecCheckNan"]
+    outer = env.envs[0].env
     assert [type(outer), type(outer.env)] == [gym.wrappers.TimeAwareObservation, gym.wrappers.ClipReward]
     assert is_wrapped(outer.env.env, Monitor)
     assert (outer.unwrapped.g, outer.env.env.allow_early_resets) == (5, False)
@@ -317,3 +318,23 @@ def test_python_callers_get_the_same_errors():
 def test_help_imports_nothing_heavy():
     code = "import sys; import sb3_ppo_variants.cli.main; print({'numpy', 'torch', 'ruamel'} & set(sys.modules))"
     assert run_python(code).stdout.strip() == "set()"
+
+
+def test_reading_a_config_runs_no_code(write, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    write("open('ran', 'w')", "loud.py")
+    file = write(
+        "default: {recipe: monte_carlo, gym_packages: loud, env_wrapper: loud.Wrapper, callback: loud.Callback,\n"
+        "  extensions: loud.Loss, policy_kwargs: {activation_fn: loud.Act}}"
+    )
+    suite = write("envs: loud:Mine-v0\nconf_file: conf.yml\nbaselines: loud:rule\nsettings: {a: {}}", "suite.yml")
+    assert [load_config("loud:Mine-v0", file)["policy"], len(load_suite(suite))] == ["auto", 10]
+    assert not Path("ran").exists()
+
+
+def test_the_zoos_other_config_files(write):
+    entry = {"gamma": 0.9, "n_timesteps": 1e3, "policy": "MlpPolicy", "policy_kwargs": {"activation_fn": th.nn.ELU}}
+    saved = write(yaml.dump(OrderedDict(entry)), "config.yml")  # as the Zoo saves it with a run
+    assert load_config("FrozenLake-v1", saved) == load_config("FrozenLake-v1", **entry)
+    with pytest.raises(ConfigError, match="read as YAML and never run"):
+        load_config("CartPole-v1", write("import torch\nhyperparams = {}", "mine.py"))

@@ -1,9 +1,12 @@
 """Recipes and the config keys that they are made of."""
 
+from pathlib import Path
+
 import optuna
 import pytest
 
 from sb3_ppo_variants import ConfigError, from_recipe, load_config, load_suite, sample_hyperparameters, train
+from sb3_ppo_variants.config.env_checks import completed
 from sb3_ppo_variants.studies import sampling
 from sb3_ppo_variants.studies.space import SearchSpace
 from tests.helpers import LATER_OBJECTIVES, assert_identical, toy_config
@@ -31,7 +34,9 @@ def test_a_recipe_trains_and_its_recorded_config_repeats_it(recipe, cli):
     assert "a recipe keeps only the environment's keys" in err
     stored = load_config(conf_file="run/config.yml")
     assert (stored.label, stored["n_envs"], stored["gamma"]) == (recipe, 1, 0.99)
-    assert stored == load_config(env, recipe=recipe, **QUICK, **({} if recipe == "dqn" else {"n_steps": 128}))
+    read = load_config(env, recipe=recipe, **QUICK, **({} if recipe == "dqn" else {"n_steps": 128}))
+    Path("read.yml").write_text(read.to_yaml())
+    assert stored == completed(read) == completed(load_config(conf_file="read.yml"))
     assert ("torch engine" in err) == (recipe == "q_assisted")
 
 
@@ -50,6 +55,12 @@ def test_recipes_follow_the_action_space_and_keep_the_environments_keys():
     assert tuple(discrete.policy.optimizer.defaults["betas"]) == (0.9, 0.99)
     assert load_config("Acrobot-v1", recipe="monte_carlo")["n_timesteps"] == 1_000_000
     assert load_config("CartPole-v1", recipe="spinning_up", n_envs=8)["n_steps"] == 500
+
+
+def test_what_was_given_or_switched_off_survives_the_look_at_the_env():
+    given = {"n_epochs": 3, "fixed_std": None, "standardize_returns": False}
+    config = completed(load_config("Pendulum-v1", recipe="monte_carlo", **given))
+    assert [config.get(key) for key in (*given, "n_steps")] == [3, None, None, 4000]
 
 
 def test_the_objective_of_kl_penalty_can_be_switched():
@@ -80,7 +91,7 @@ def test_an_entry_can_name_a_recipe_and_change_it(tmp_path):
 )
 def test_bad_combinations_name_both_sides(env, overrides, message):
     with pytest.raises(ConfigError, match=message):
-        load_config(env, **overrides)
+        completed(load_config(env, **overrides))
 
 
 def test_a_blank_value_does_not_pass_for_null(tmp_path):

@@ -1,7 +1,6 @@
 """Suites, in real worker processes."""
 
 import json
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,8 +10,7 @@ import psutil
 import pytest
 from distributed import LocalCluster
 
-from sb3_ppo_variants import bench, load_suite, report, train
-from sb3_ppo_variants.runs.score_table import read_rows
+from sb3_ppo_variants import bench, load_suite, train
 from tests.helpers import is_alive, start_command, wait_for
 
 SUITE = """
@@ -115,76 +113,16 @@ def test_a_bad_suite_starts_nothing(old, new, message, cli):
     assert (status, message in err, Path("runs").exists()) == (2, True, False)
 
 
-def test_a_sweep_goes_on_from_its_table_of_results_alone(cli):
-    command = ("bench", suite(), "--n-jobs", 1, "--results", "scores.csv", "--score", "train", "--baseline", "random")
-    assert cli(*command, "--seeds", 1)[0] == 0
-    first = read_rows(Path("scores.csv"))
-    clip = json.loads(Path("runs/suite/Toy-v0/clip/seed_0/summary.json").read_text())
-    assert first[1] == (
-        "Toy-v0",
-        "clip",
-        0,
-        clip["num_timesteps"],
-        "finished",
-        pytest.approx(clip["train_mean_reward"]),
+def test_an_env_that_cannot_be_built_fails_its_own_runs_until_it_is_mended(cli):
+    Path("late.py").write_text(
+        "import gymnasium as gym\nfrom tests.toy_envs import Toy\n"
+        "gym.register('Late-v0', lambda: open('data.txt').close() or Toy(), max_episode_steps=5)"
     )
-
-    shutil.rmtree("runs")
-    assert "6 finished" in cli(*command)[1]
-    rows = read_rows(Path("scores.csv"))
-    assert (len(rows), set(first) < set(rows), {path.name for path in Path("runs").rglob("seed_*")}) == (
-        6,
-        True,
-        {"seed_1"},
-    )
-    mixed = report("runs", score="train", results=["scores.csv"]).comparison
-    alone = report("nowhere", "out", score="train", results=["scores.csv"]).comparison
-    assert {key: len(scores) for key, scores in mixed.scores.items()} == dict.fromkeys(alone.scores, 2)
-    assert mixed.normalised_means["clip"].value == pytest.approx(alone.normalised_means["clip"].value, rel=1e-4)
-
-    # A larger budget is not what the rows hold.
-    cli(*command, "--seeds", 1, "-n", 2 * clip["n_timesteps"])
-    assert read_rows(Path("scores.csv"))[2].timesteps > clip["num_timesteps"]
-
-
-TABLE = """env,setting,seed,timesteps,status,score
-A,x,0,100,finished,30
-A,x,1,40,diverged,0
-A,y,0,100,finished,50
-A,y,1,100,finished,50
-A,random,0,0,finished,10
-B,x,0,100,finished,-10
-B,y,0,100,finished,-20
-B,random,0,0,finished,-30
-"""
-
-
-@pytest.mark.parametrize("text", [TABLE, "\ufeff" + TABLE.replace(",", ", ").replace("\n", "\r\n") + ",,,,,\r\n"])
-def test_scores_are_normalised_from_the_random_policy_to_the_best_run(text, tmp_path):
-    (tmp_path / "t.csv").write_bytes(text.encode())
-    comparison = report(tmp_path, results=[tmp_path / "t.csv"]).comparison
-    assert comparison.differences_between_two()["A", "x", "y"] == (-35, -50, -20)
-    means = comparison.normalised_means
-    assert {name: mean.value for name, mean in means.items()} == pytest.approx(
-        {"x": (0.125 + 1) / 2, "y": (1 + 0.5) / 2}
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (TABLE.replace(",", ";"), "comma-separated columns"),
-        (TABLE.replace("\n", ",note\n"), "comma-separated columns"),
-        (TABLE.replace("finished,30", "finished,3,5"), "line 2: it has 7 values"),
-        (TABLE + "Total,,1,1,,5\n", "line 10: a run needs"),
-        (TABLE.replace("finished,30", "finished,n/a"), "line 2: score must be"),
-        (TABLE.replace("A,x,1", "A,x,0"), "two rows"),
-    ],
-)
-def test_a_table_that_cannot_be_kept_whole_is_refused_and_left_alone(text, message, cli):
-    Path("t.csv").write_text(text)
-    status, _, err = cli("bench", suite(), "--results", "t.csv")
-    assert (status, message in err, Path("t.csv").read_text(), Path("runs").exists()) == (2, True, text, False)
+    command = ("bench", suite(SUITE.replace("[Toy-v0]", "[Toy-v0, 'late:Late-v0']")), "--seeds", 1, "--n-jobs", 1)
+    assert "2 finished, 2 failed" in cli(*command)[1]
+    assert "data.txt" in cli("report", "runs")[1]
+    Path("data.txt").touch()
+    assert ("4 finished" in cli(*command)[1], list(Path().rglob("error.txt"))) == (True, [])
 
 
 def test_an_idle_worker_ends_with_its_command():

@@ -16,6 +16,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 
 from sb3_ppo_variants import ConfigError, PPOVariant, evaluate, fine_tuning_config, load_config, report, train, tune
+from sb3_ppo_variants.config.env_checks import completed
 from sb3_ppo_variants.studies.records import ranked
 from tests.helpers import IMAGE, ROOT, VECTOR, NoiseEnv, blocks, files, run_python, state_of, toy_config, weights_of
 
@@ -63,7 +64,8 @@ def test_policy_and_normaliser_suit_the_space(space, policy, normalised):
     run = train(toy_config(name, normalize=True, n_timesteps=64, n_epochs=1))
     normalizer = run.model.get_vec_normalize_env()
     assert (run.config["policy"], normalizer.norm_obs_keys or normalizer.norm_obs) == (policy, normalised)
-    assert load_config(register("Images-v0", lambda: NoiseEnv(observation_space=IMAGE)))["policy"] == "CnnPolicy"
+    images = load_config(register("Images-v0", lambda: NoiseEnv(observation_space=IMAGE)))
+    assert completed(images)["policy"] == "CnnPolicy"
 
 
 GOOD = {"a": np.zeros(5), "b": 1}

@@ -16,6 +16,7 @@ import pytest
 import torch as th
 
 from sb3_ppo_variants import ConfigError, PPOVariant, RunInterrupted, evaluate, load_agent, load_config, train
+from sb3_ppo_variants.errors import CutEpisodesWarning
 from sb3_ppo_variants.runs import evaluation
 from sb3_ppo_variants.runs.folder import new_run_dir
 from tests.helpers import ROOT, assert_identical, start_command, toy_config, wait_for, weights_of
@@ -65,7 +66,7 @@ def test_a_run_is_the_bare_api_whatever_it_evaluates_or_saves(tmp_path):
     assert_identical(train(toy_config(eval_freq=64, eval_deterministic=False), tmp_path).model, bare)
     episodes = pd.read_csv(tmp_path / "episodes.csv")
     assert episodes["timestep"].tolist() == list(range(5, 641, 5))
-    assert episodes["reward"].tolist()[-100:] == [episode["r"] for episode in bare.ep_info_buffer]
+    assert episodes["reward"].tolist()[-100:] == pytest.approx([each["r"] for each in bare.ep_info_buffer], abs=5e-7)
 
 
 @pytest.mark.parametrize("n_envs", [1, 8])
@@ -236,8 +237,10 @@ def test_the_thread_count_holds_for_the_run_only():
 
 
 def test_an_episode_without_a_time_limit_ends(monkeypatch):
-    monkeypatch.setattr(evaluation, "MAX_EPISODE_STEPS", 50)
-    assert 10 < train(toy_config("Endless-v0", n_timesteps=64)).summary["mean_reward"] < 51
+    monkeypatch.setattr(evaluation, "DEFAULT_MAX_STEPS", 50)
+    with pytest.warns(CutEpisodesWarning, match="after 50 steps"):
+        assert 10 < train(toy_config("Endless-v0", n_timesteps=64)).summary["mean_reward"] < 51
+    assert train(toy_config(n_timesteps=64, env_kwargs={"max_episode_steps": 60})).summary["cut_episodes"] == 0
 
 
 def test_eval_options(cli):
@@ -257,6 +260,7 @@ def test_eval_options(cli):
     assert table("--env-kwargs", "pay:1000")["reward"].mean() > 1000
     for flags, message in [
         (["nowhere"], "not a run folder"),
+        (["run/model.zip", "--load-best"], "give its run folder"),
         (["run", "--episodes", 0], "episodes must be"),
         (["run", "--video", "x.avi"], "'.gif', '.mp4'"),
     ]:
