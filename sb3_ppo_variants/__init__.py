@@ -1,8 +1,11 @@
 """A fast drop-in for Stable-Baselines3's PPO, with KL objectives and value clipping."""
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+# The public names. Each is imported on first use, since SB3 and torch take over a second.
 if TYPE_CHECKING:
     from sb3_ppo_variants.algorithms.agent import Agent as Agent
     from sb3_ppo_variants.algorithms.contrib_forms import MaskablePPOVariant as MaskablePPOVariant
@@ -11,16 +14,16 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.algorithms.masking import MaskedEvalCallback as MaskedEvalCallback
     from sb3_ppo_variants.algorithms.masking import evaluate_policy as evaluate_policy
     from sb3_ppo_variants.algorithms.ppo_variant import PPOVariant as PPOVariant
-    from sb3_ppo_variants.algorithms.saved_model import load_agent as load_agent
     from sb3_ppo_variants.config.building import from_recipe as from_recipe
     from sb3_ppo_variants.config.config_file import load_config as load_config
     from sb3_ppo_variants.config.rl_zoo import register_with_rl_zoo as register_with_rl_zoo
     from sb3_ppo_variants.config.suites import load_suite as load_suite
-    from sb3_ppo_variants.envs.envpool_vector import EnvPoolVecEnv as EnvPoolVecEnv
-    from sb3_ppo_variants.envs.gymnasium_vector import GymnasiumVecEnv as GymnasiumVecEnv
+    from sb3_ppo_variants.envs.batched import EnvPoolVecEnv as EnvPoolVecEnv
+    from sb3_ppo_variants.envs.batched import GymnasiumVecEnv as GymnasiumVecEnv
     from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv as LeanDummyVecEnv
     from sb3_ppo_variants.envs.lean_normalize import LeanVecNormalize as LeanVecNormalize
     from sb3_ppo_variants.errors import ConfigError as ConfigError
+    from sb3_ppo_variants.errors import CutEpisodesWarning as CutEpisodesWarning
     from sb3_ppo_variants.errors import NonFiniteError as NonFiniteError
     from sb3_ppo_variants.errors import RankError as RankError
     from sb3_ppo_variants.errors import RunInterrupted as RunInterrupted
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.runs.export import export as export
     from sb3_ppo_variants.runs.fine_tuning import fine_tuning_config as fine_tuning_config
     from sb3_ppo_variants.runs.scoring import evaluate as evaluate
+    from sb3_ppo_variants.runs.stored import load_agent as load_agent
     from sb3_ppo_variants.runs.sweeps import bench as bench
     from sb3_ppo_variants.runs.training import train as train
     from sb3_ppo_variants.studies.pruning import PruningCallback as PruningCallback
@@ -38,48 +42,21 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# Imported on first use, since SB3 and torch take over a second.
+# Read from the imports above, which type checkers and editors need, so that the names are listed once.
 _HOMES = {
-    "Agent": "algorithms.agent",
-    "NonFiniteError": "errors",
-    "Objective": "objectives.base",
-    "PPOVariant": "algorithms.ppo_variant",
-    "load_agent": "algorithms.saved_model",
-    "ConfigError": "errors",
-    "RunInterrupted": "errors",
-    "load_config": "config.config_file",
-    "load_suite": "config.suites",
-    "train": "runs.training",
-    "evaluate": "runs.scoring",
-    "bench": "runs.sweeps",
-    "report": "reports.report",
-    "tune": "studies.study",
-    "sample_hyperparameters": "studies.sampling",
-    "PruningCallback": "studies.pruning",
-    "MaskablePPOVariant": "algorithms.contrib_forms",
-    "RecurrentPPOVariant": "algorithms.contrib_forms",
-    "MaskableRecurrentPPOVariant": "algorithms.contrib_forms",
-    "evaluate_policy": "algorithms.masking",
-    "MaskedEvalCallback": "algorithms.masking",
-    "export": "runs.export",
-    "fine_tuning_config": "runs.fine_tuning",
-    "register_with_rl_zoo": "config.rl_zoo",
-    "AuxiliaryLoss": "training.extensions.auxiliary",
-    "RankError": "errors",
-    "LeanDummyVecEnv": "envs.lean_dummy",
-    "LeanVecNormalize": "envs.lean_normalize",
-    "from_recipe": "config.building",
-    "GymnasiumVecEnv": "envs.gymnasium_vector",
-    "EnvPoolVecEnv": "envs.envpool_vector",
+    alias.name: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith(__name__)
+    for alias in node.names
 }
 # A star import must work without sb3-contrib.
-__all__ = [name for name, home in _HOMES.items() if home != "algorithms.contrib_forms"]
+__all__ = [name for name, home in _HOMES.items() if not home.endswith("contrib_forms")]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

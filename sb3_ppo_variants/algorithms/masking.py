@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import callbacks, evaluation
+from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ppo_variants.engines.prediction import Predictor
@@ -67,7 +68,7 @@ class MaskedPredictor:
 
 
 @contextmanager
-def masks_from(env: VecEnv, predictor: Any) -> Iterator[None]:
+def masks_from(env: VecEnv, predictor: object) -> Iterator[None]:
     """Lets code that knows nothing of masks call ``predict``, which then asks the env for them."""
     if not (isinstance(predictor, MaskedPredictor) and predictor.use_masking):
         yield
@@ -80,7 +81,7 @@ def masks_from(env: VecEnv, predictor: Any) -> Iterator[None]:
         _EVALUATED.reset(token)
 
 
-def evaluate_policy(model: Any, env: gym.Env | VecEnv, *args: Any, **kwargs: Any) -> Any:
+def evaluate_policy(model: PolicyPredictor, env: gym.Env | VecEnv, *args: Any, **kwargs: Any) -> Any:
     """SB3's ``evaluate_policy``, for any of our models or agents. It carries both masks and recurrent state."""
     vector_env = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
     with masks_from(vector_env, model):

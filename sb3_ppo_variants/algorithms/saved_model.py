@@ -1,11 +1,9 @@
 """Reads from any algorithm's zip what acting and fine-tuning need."""
 
 import base64
-import os
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch as th
@@ -23,25 +21,6 @@ from sb3_ppo_variants.envs.preprocessing import Preprocessing
 _NEEDED = ("policy_class", "policy_kwargs", "observation_space", "action_space", "_last_original_obs")
 _VERSION = "_stable_baselines3_version"
 _ONLY_FOR_TRAINING = ("objective", "ent_coef", "critic_learning_rate", "extensions", "random_streams")
-
-
-def load_agent(
-    path: archive.Location, device: th.device | str = "auto", best: bool = False, *, leave_out_wrappers: bool = False
-) -> Agent:
-    """Load a saved model for acting. The file holds pickles, so load only files that you trust.
-
-    :param path: A model's zip, or a run folder
-    :param best: For a run folder: take its best model rather than its last
-    :param leave_out_wrappers: Act without the vector wrappers that cannot be rebuilt, instead of refusing the model
-    """
-    if isinstance(path, str | os.PathLike) and Path(path, "model.zip").is_file():
-        path = Path(path, "best_model.zip" if best else "model.zip")
-    elif best:
-        raise ValueError(f"best=True needs a run folder, and {path} has no model.zip")
-    saved = SavedModel.read(path)
-    if not leave_out_wrappers:
-        saved.preprocessing.require_whole()
-    return saved.agent(device)
 
 
 @dataclass(frozen=True)

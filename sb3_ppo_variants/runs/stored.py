@@ -1,5 +1,6 @@
 """Opens a trained model with what is known of its run: one of our folders, an RL Zoo folder, or a bare zip."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ppo_variants.algorithms import archive
+from sb3_ppo_variants.algorithms.agent import Agent
 from sb3_ppo_variants.algorithms.saved_model import SavedModel
 from sb3_ppo_variants.config import environments
 from sb3_ppo_variants.config.config_file import load_config
@@ -16,6 +19,29 @@ from sb3_ppo_variants.runs import layout
 from sb3_ppo_variants.runs.evaluation import Episode, play_episodes
 from sb3_ppo_variants.runs.zoo_runs import ZooRun
 from sb3_ppo_variants.training.randomness import globals_preserved
+
+
+def load_agent(
+    path: archive.Location, device: th.device | str = "auto", best: bool = False, *, leave_out_wrappers: bool = False
+) -> Agent:
+    """Load a saved model for acting. The file holds pickles, so load only files that you trust.
+
+    :param path: A model's zip, or a run folder, ours or RL Zoo's
+    :param best: For a run folder: take its best model rather than its last
+    :param leave_out_wrappers: Act without the vector wrappers that cannot be rebuilt, instead of refusing the model
+    """
+    folder = Path(path) if isinstance(path, str | os.PathLike) else None
+    if folder and (folder / layout.MODEL).is_file():
+        saved = SavedModel.read(folder / (layout.BEST_MODEL if best else layout.MODEL))  # which needs no config or env
+    elif folder and ZooRun.at(folder):
+        saved = StoredRun.at(folder, best).read()
+    elif best:
+        raise ValueError(f"best=True needs a run folder, and {path} has no {layout.MODEL}")
+    else:
+        saved = SavedModel.read(path)
+    if not leave_out_wrappers:
+        saved.preprocessing.require_whole()
+    return saved.agent(device)
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ class OwnStack(VecFrameStack):
 def test_what_cannot_be_rebuilt_is_refused_unless_the_caller_leaves_it_out(name, wrap, path):
     model = small_model(wrap(raw_env())).learn(64)
     model.save(path)
-    for make_agent in (lambda: load_agent(path), lambda: Agent.from_model(model, leave_out_wrappers=False)):
+    for make_agent in (lambda: load_agent(path), lambda: Agent.from_model(model)):
         with pytest.raises(ValueError, match=f"trained with {name}, .*leave_out_wrappers=True"):
             make_agent()
     with pytest.raises(ConfigError, match=f"{name}.*--leave-out-wrappers"):

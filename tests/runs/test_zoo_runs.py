@@ -15,9 +15,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_ppo_variants import ConfigError, PPOVariant, evaluate, export, fine_tuning_config, train
+from sb3_ppo_variants import ConfigError, PPOVariant, evaluate, export, fine_tuning_config, load_agent, train
 from sb3_ppo_variants.algorithms import sb3_1
-from sb3_ppo_variants.runs.stored import StoredRun
 from tests.envs.test_preprocessing import Doubled, episode_actions, frozen
 from tests.helpers import IMAGE, ROOT, VECTOR, NoiseEnv, noise_env, small_model
 
@@ -40,7 +39,7 @@ def first_actions(onnx_file, observations):
 
 def test_a_run_of_sb3_1_acts_as_it_did_then(old_run):
     observations, expected = map(np.float32, json.loads((old_run / "observations_and_actions.json").read_text()))
-    agent = StoredRun.at(old_run).read().agent()
+    agent = load_agent(old_run)
     np.testing.assert_allclose(agent.predict(observations, deterministic=True)[0], expected, atol=1e-6)
     np.testing.assert_allclose(first_actions(export(old_run).path, observations), expected, atol=1e-6)
     assert agent.action_space.sample() in spaces.Box(-1, 1, (1,))
@@ -69,6 +68,15 @@ def test_gyms_other_spaces_become_gymnasiums(space):
     assert loaded.sample() in space
 
 
+def test_a_run_whose_env_is_gone_is_served_and_says_how_to_score_it(tmp_path):
+    zoo_run(tmp_path, "Pendulum-v1", "normalize: true", VecNormalize)
+    (tmp_path / "Pendulum-v1/args.yml").write_text("algo: ppo\nenv: Pendulum-v0\nseed: 1\n")
+    assert load_agent(tmp_path).predict(np.zeros(3))[0].shape == (1,)
+    assert export(tmp_path).inputs == {"observation": "float32 (batch, 3)"}
+    with pytest.raises(ConfigError, match=r"Gymnasium has Pendulum-v1.*args\.yml"):
+        evaluate(tmp_path, 1)
+
+
 def test_a_damaged_normaliser_is_named(old_run):
     next(old_run.rglob("vecnormalize.pkl")).write_bytes(b"")
     with pytest.raises(ConfigError, match=r"vecnormalize\.pkl is damaged"):
@@ -92,7 +100,7 @@ def test_a_damaged_normaliser_is_named(old_run):
 def test_agent_and_export_take_the_envs_own_observations(env_id, entry, wrap, tmp_path):
     model = zoo_run(tmp_path, env_id, entry, wrap)
     expected = episode_actions(model, frozen(model.env))
-    agent, env = StoredRun.at(tmp_path).read().agent(), make_vec_env(env_id, 2)
+    agent, env = load_agent(tmp_path), make_vec_env(env_id, 2)
     np.testing.assert_allclose(episode_actions(agent, env), expected, atol=1e-6)
     exported = export(tmp_path)
     env.seed(5)
