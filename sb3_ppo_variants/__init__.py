@@ -31,12 +31,12 @@ if TYPE_CHECKING:
     from sb3_ppo_variants.reports.report import report as report
     from sb3_ppo_variants.runs.export import export as export
     from sb3_ppo_variants.runs.fine_tuning import fine_tuning_config as fine_tuning_config
-    from sb3_ppo_variants.runs.scoring import evaluate as evaluate
     from sb3_ppo_variants.runs.stored import load_agent as load_agent
+    from sb3_ppo_variants.runs.stored_evaluation import evaluate as evaluate
     from sb3_ppo_variants.runs.sweeps import bench as bench
     from sb3_ppo_variants.runs.training import train as train
-    from sb3_ppo_variants.studies.pruning import PruningCallback as PruningCallback
-    from sb3_ppo_variants.studies.sampling import sample_hyperparameters as sample_hyperparameters
+    from sb3_ppo_variants.studies.own_study import PruningCallback as PruningCallback
+    from sb3_ppo_variants.studies.own_study import sample_hyperparameters as sample_hyperparameters
     from sb3_ppo_variants.studies.study import tune as tune
     from sb3_ppo_variants.training.extensions.auxiliary import AuxiliaryLoss as AuxiliaryLoss
 

@@ -3,8 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
 
 
 def say(message: str) -> None:
@@ -28,6 +27,6 @@ def handling(handler: Callable[[int], None], *signals: signal.Signals) -> Iterat
             signal.signal(number, previous)
 
 
-def exit_on_sigterm() -> Any:
+def exit_on_sigterm() -> AbstractContextManager[None]:
     """Unwind as after Ctrl-C, so that workers are stopped and locks released."""
     return handling(lambda number: sys.exit(128 + number), signal.SIGTERM)

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sb3_ppo_variants.reports.statistics import paired_differences
     from sb3_ppo_variants.reports.text import with_interval
-    from sb3_ppo_variants.runs.scoring import episodes_file, episodes_table, evaluate
+    from sb3_ppo_variants.runs.stored_evaluation import episodes_file, episodes_table, evaluate
 
     table = episodes_file(args.csv) if args.csv else None
     shared = {"seed": args.seed, "best": args.load_best, "env_kwargs": parse_pairs(args.env_kwargs)}

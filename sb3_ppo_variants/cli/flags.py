@@ -1,15 +1,18 @@
 """Flags that the commands share, with RL Zoo's names where it has them, and the config that they describe."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sb3_ppo_variants.cli.console import is_first_rank, say
 from sb3_ppo_variants.errors import ConfigError
 
+if TYPE_CHECKING:
+    from sb3_ppo_variants.config.run_config import RunConfig
+
 COMMAND_LINE = "the command line"
 
 
-def add_pairs(parser: Any, *flags: str, help: str) -> None:
+def add_pairs(parser: argparse.ArgumentParser, *flags: str, help: str) -> None:
     parser.add_argument(*flags, nargs="+", action="extend", default=[], metavar="KEY:VALUE", help=help)
 
 
@@ -97,7 +100,7 @@ def overrides_from(args: argparse.Namespace, *more_keys: str) -> dict[str, Any]:
     return overrides | {key: value for key, value in given.items() if key not in unset}
 
 
-def config_from(args: argparse.Namespace, *more_keys: str) -> Any:
+def config_from(args: argparse.Namespace, *more_keys: str) -> "RunConfig":
     from sb3_ppo_variants.config.config_file import ConfigFile
 
     overrides = overrides_from(args, *more_keys)

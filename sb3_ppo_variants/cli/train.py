@@ -5,11 +5,16 @@ import signal
 import sys
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sb3_ppo_variants.cli.console import handling, is_first_rank, say
 from sb3_ppo_variants.cli.flags import add_config_flags, config_from
 from sb3_ppo_variants.errors import RunInterrupted
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+
+    from sb3_ppo_variants.config.run_config import RunConfig
 
 _BAR_WIDTH = 40
 
@@ -58,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         return _train(config, run_dir, args)
 
 
-def _follow(config: Any) -> int:
+def _follow(config: "RunConfig") -> int:
     """Rank 0 decides when to stop, and reports. This rank ends well, since torchrun would kill rank 0 otherwise."""
     from sb3_ppo_variants.runs.training import train
 
@@ -67,7 +72,7 @@ def _follow(config: Any) -> int:
     return 0
 
 
-def _train(config: Any, run_dir: Path, args: argparse.Namespace) -> int:
+def _train(config: "RunConfig", run_dir: Path, args: argparse.Namespace) -> int:
     from sb3_ppo_variants.runs.layout import folder_name
     from sb3_ppo_variants.runs.training import train
 
@@ -84,7 +89,7 @@ def _train(config: Any, run_dir: Path, args: argparse.Namespace) -> int:
 
     said = len(config.notes)
 
-    def announce(config: Any, model: Any) -> None:
+    def announce(config: "RunConfig", model: "BaseAlgorithm") -> None:
         for note in config.notes[said:]:
             say(note)
         engine = f", {model.active_engine} engine" if hasattr(model, "active_engine") else ""
@@ -97,12 +102,14 @@ def _train(config: Any, run_dir: Path, args: argparse.Namespace) -> int:
 
     try:
         with handling(stop_soon, signal.SIGINT, signal.SIGTERM):
-            options: dict[str, Any] = {
-                "progress_bar": not args.no_progress,
-                "tensorboard_log": events,
-                "on_start": announce,
-            }
-            result = train(config, run_dir, should_stop=lambda: bool(received), **options)
+            result = train(
+                config,
+                run_dir,
+                progress_bar=not args.no_progress,
+                tensorboard_log=events,
+                should_stop=lambda: bool(received),
+                on_start=announce,
+            )
     except RunInterrupted as interruption:
         say(f"{interruption}. To finish, repeat the command with --run-dir {run_dir}")
         return 128 + received[0]

@@ -15,10 +15,8 @@ from sb3_ppo_variants.config.baselines import RulePlayer
 from sb3_ppo_variants.config.expressions import called, with_code_loaded
 from sb3_ppo_variants.config.run_config import RunConfig
 from sb3_ppo_variants.envs import registry
-from sb3_ppo_variants.envs.batched import BatchedVecEnv
-from sb3_ppo_variants.envs.envpool_vector import EnvPoolVecEnv
+from sb3_ppo_variants.envs.batched import BatchedVecEnv, EnvPoolVecEnv, GymnasiumVecEnv
 from sb3_ppo_variants.envs.episodes import EpisodeAccount, EpisodeListener, OnEpisode, OutermostLayer
-from sb3_ppo_variants.envs.gymnasium_vector import GymnasiumVecEnv
 from sb3_ppo_variants.envs.lean_dummy import LeanDummyVecEnv
 from sb3_ppo_variants.envs.lean_normalize import LeanVecNormalize
 from sb3_ppo_variants.envs.processes import ProcessVecEnv

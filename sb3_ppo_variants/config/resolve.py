@@ -16,8 +16,16 @@ from sb3_ppo_variants.config import (
     values,
     yaml_io,
 )
-from sb3_ppo_variants.config.algorithms import ALGORITHMS, AUTO_POLICY, DEFAULT_ALGO, for_policy, policy_for
-from sb3_ppo_variants.config.run_config import RunConfig, blamed_on, default_interval
+from sb3_ppo_variants.config.run_config import (
+    ALGORITHMS,
+    AUTO_POLICY,
+    DEFAULT_ALGO,
+    RunConfig,
+    blamed_on,
+    default_interval,
+    for_policy,
+    policy_for,
+)
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.objectives import make_objective
 from sb3_ppo_variants.training.settings import check_batch_sizes

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from sb3_ppo_variants.config import by_objective, spellings
-from sb3_ppo_variants.config.algorithms import ALGORITHMS
 from sb3_ppo_variants.config.expressions import to_yaml_value
+from sb3_ppo_variants.config.run_config import ALGORITHMS
 
 # Each with the Zoo's algorithm whose configs and search space it takes. The Zoo's evaluation passes no masks.
 _OURS = {"ppo_variant": "ppo", "ppo_variant_lstm": "ppo_lstm"}

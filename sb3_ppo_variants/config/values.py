@@ -9,8 +9,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ppo_variants.checks import FINITE, check_choice, check_flag, check_number
-from sb3_ppo_variants.config.algorithms import ALGORITHMS, AUTO_POLICY
 from sb3_ppo_variants.config.expressions import Code, parse
+from sb3_ppo_variants.config.run_config import ALGORITHMS, AUTO_POLICY
 from sb3_ppo_variants.config.spellings import (
     as_integer,
     as_number,

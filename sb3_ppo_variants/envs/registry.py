@@ -40,13 +40,22 @@ def find_spec(env_id: str, packages: Iterable[str] = ()) -> EnvSpec:
         return gym.registry[name]
     if is_atari_id(name) and not find_module("ale_py"):
         raise missing_extra("atari", name, _EXTRAS["AtariEnv"][1])
-    if versions := [each for each in gym.registry if "-v" in name and each.startswith(name.rpartition("-v")[0] + "-v")]:
-        raise ConfigError(
-            f"Unknown env {name!r}. Gymnasium has {', '.join(versions)}, whose scores may differ. For a stored run, "
-            "change the id in its config.yml, or in an RL Zoo folder's args.yml"
-        )
+    if _versions_of(name):
+        raise _other_versions(name)
     hint = did_you_mean(name, gym.registry)
     raise ConfigError(f"Unknown env {name!r}.{hint} If a package registers it, name that with --gym-packages.")
+
+
+def _versions_of(name: str) -> list[str]:
+    task = re.sub(r"-v\d+$", "", name)
+    return [each for each in gym.registry if each.startswith(f"{task}-v")]
+
+
+def _other_versions(name: str) -> ConfigError:
+    return ConfigError(
+        f"Gymnasium cannot make {name!r}. Did you mean {_versions_of(name)[-1]!r}? Scores differ between versions. For "
+        "a stored run, change the id in its config.yml, or in an RL Zoo folder's args.yml"
+    )
 
 
 def is_atari_id(env_id: str) -> bool:
@@ -63,6 +72,10 @@ def extras_named(spec: EnvSpec) -> Iterator[None]:
     """Turn the lack of a simulator or renderer into an error with the install command."""
     try:
         yield
+    except ImportError as error:
+        if "gymnasium-robotics" not in str(error):
+            raise
+        raise _other_versions(spec.id) from error  # MuJoCo's early versions are registered only to say that they moved
     except (gym.error.DependencyNotInstalled, AssertionError) as error:
         # SB3's Atari wrappers assert that OpenCV is there.
         if isinstance(error, AssertionError) and "OpenCV" not in str(error):

@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
@@ -54,7 +55,7 @@ def as_png(figure: Figure) -> bytes:
     return content.getvalue()
 
 
-def panels(titles: Sequence[str], draw: Callable[[Any, str], None], height: float = 3.2, below: float = 0) -> Figure:
+def panels(titles: Sequence[str], draw: Callable[[Axes, str], None], height: float = 3.2, below: float = 0) -> Figure:
     """One panel a title, in rows."""
     columns = min(len(titles), _COLUMNS)
     rows = -(-len(titles) // columns)
@@ -66,7 +67,7 @@ def panels(titles: Sequence[str], draw: Callable[[Any, str], None], height: floa
     return figure
 
 
-def plain_log_scale(axes: Any, which: str) -> None:
+def plain_log_scale(axes: Axes, which: str) -> None:
     """Matplotlib's own labels for it are formulas, which are off."""
     axes.set(**{f"{which}scale": "log"})
     axis = getattr(axes, f"{which}axis")
@@ -88,7 +89,7 @@ def _look(comparison: Comparison, setting: str) -> dict[str, Any]:
 def _curves(comparison: Comparison, name: str, label: str, logarithmic: bool) -> Figure:
     shown = {}
 
-    def draw(axes: Any, env: str) -> None:
+    def draw(axes: Axes, env: str) -> None:
         positive = False
         for setting in comparison.settings:
             if curve := comparison.curve(env, setting, name):
@@ -112,7 +113,7 @@ def _curves(comparison: Comparison, name: str, label: str, logarithmic: bool) ->
     return figure
 
 
-def _intervals(axes: Any, estimates: dict[str, Estimate], colours: Sequence[str]) -> None:
+def _intervals(axes: Axes, estimates: dict[str, Estimate], colours: Sequence[str]) -> None:
     for row, (estimate, colour) in enumerate(zip(estimates.values(), colours, strict=True)):
         axes.plot(
             [estimate.low, estimate.high], [row, row], color=colour, linewidth=7, alpha=0.35, solid_capstyle="butt"
@@ -123,7 +124,7 @@ def _intervals(axes: Any, estimates: dict[str, Estimate], colours: Sequence[str]
 
 
 def _final_scores(comparison: Comparison) -> Figure:
-    def draw(axes: Any, env: str) -> None:
+    def draw(axes: Axes, env: str) -> None:
         means = {setting: mean for (task, setting), mean in comparison.means.items() if task == env}
         _intervals(axes, means, [_look(comparison, setting)["color"] for setting in means])
         for row, setting in enumerate(means):
@@ -144,7 +145,7 @@ def _aggregates(comparison: Comparison) -> Figure:
         if leader in (a, b):
             chances[b if a == leader else a] = chance if a == leader else Estimate(*(1 - x for x in chance))
 
-    def draw(axes: Any, title: str) -> None:
+    def draw(axes: Axes, title: str) -> None:
         estimates = means if title.startswith("Inter") else chances
         _intervals(axes, estimates, [_look(comparison, setting)["color"] for setting in estimates])
         axes.set_xlim(min(0, *(np.nanmin(estimate) for estimate in estimates.values())) - 0.03, 1.03)

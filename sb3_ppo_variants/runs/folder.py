@@ -147,10 +147,12 @@ class RunFolder:
     def _keep_what_would_be_lost(self) -> None:
         if summary := layout.read_summary(self.path):
             names = [layout.CONFIG, layout.MODEL, layout.BEST_MODEL, layout.SUMMARY]
+            if checkpoints.read_state(self.path / layout.MODEL).evaluations != summary.get("evaluations"):
+                names += layout.LOG_COLUMNS  # the model is an earlier one, to which they will be cut back
             self._copy_aside(f"{layout.FINISHED_PREFIX}{summary['n_timesteps']}", *names)
             # Last, so that an interruption leaves the run either finished or ready to go on.
             (self.path / layout.SUMMARY).unlink()
-        elif (self.path / layout.PROGRESS).exists() and not self.checkpoint():
+        elif any((self.path / name).exists() for name in layout.LOG_COLUMNS) and not self.checkpoint():
             # Killed before its first checkpoint, or that has been moved away: it starts again from step 0.
             names = [layout.BEST_MODEL, layout.EPISODES, layout.PROGRESS]
             self._copy_aside(f"{layout.EARLIER_PREFIX}attempt", *names)

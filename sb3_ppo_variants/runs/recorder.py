@@ -46,7 +46,7 @@ class Recorder:
             stack.callback(self._progress.close)
             self._episodes = Log(folder / layout.EPISODES, self.state.episode_rows, layout.LOG_COLUMNS[layout.EPISODES])
             stack.callback(self._episodes.close)
-            self._writer = ProgressWriter(self._progress, self.state.iterations)
+            self._writer = ProgressWriter(self._progress, self.state.iterations, self._started)
             writers.append(self._writer)
         model.set_logger(Logger(str(folder) if folder else None, writers))
         stack.callback(model.logger.close)
@@ -122,16 +122,22 @@ class Recorder:
 
 
 class ProgressWriter(KVWriter):
-    """SB3's ``progress.csv``, with ``time/iterations`` counted over the whole run."""
+    """SB3's ``progress.csv``. SB3 counts and times each ``learn`` call, and this the whole run.
 
-    def __init__(self, table: Log, iterations_before: int) -> None:
-        self._table = table
+    :param started: When the run would have begun, on ``time.perf_counter``'s clock, had it never been interrupted
+    """
+
+    def __init__(self, table: Log, iterations_before: int, started: float) -> None:
+        self._table, self._started = table, started
         self._iterations_before = self.iterations = iterations_before
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         row = filter_excluded_keys(key_values, key_excluded, "csv")
         if "time/iterations" in row:
             self.iterations = row["time/iterations"] = self._iterations_before + row["time/iterations"]
+        if "time/fps" in row:
+            seconds = time.perf_counter() - self._started
+            row |= {"time/fps": int(row["time/total_timesteps"] / seconds), "time/time_elapsed": int(seconds)}
         self._table.append(row)
         self._table.flush()
 

@@ -131,6 +131,8 @@ class ResultsTable:
         return None if extends and row.status == "finished" else row
 
     def add(self, ended: list[tuple[RunConfig, Summary]]) -> None:
+        if not ended and self._path.exists():
+            return
         with lock_in(self._path.resolve().parent, "results"):
             rows = self._read()
             self._check_rows_fit(rows, [config for config, _ in ended])

@@ -67,9 +67,6 @@ class Supervisor(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._previous, self._saved_at = self.model.num_timesteps, time.monotonic()
-        # SB3 times each `learn` call, and a resumed run's logs should time the run.
-        self.model.start_time -= self._recorder.state.wall_time * 1e9
-        self.model._num_timesteps_at_start = 0
         if "trained_agent" in self._config.settings and not self.model.num_timesteps:
             self.evaluate()  # what the parent scores here, before any training
 

@@ -9,7 +9,7 @@ import optuna
 from sb3_ppo_variants.checks import check_format
 from sb3_ppo_variants.config.run_config import SCORING_KEYS, RunConfig, describe_differences
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.studies import sampling
+from sb3_ppo_variants.studies import trial_configs
 from sb3_ppo_variants.studies.space import SearchSpace, in_effect
 from sb3_ppo_variants.studies.storages import Location, Storage
 
@@ -42,7 +42,7 @@ class Plan:
         return "maximize" if self.base.sign > 0 else "minimize"
 
     def config_for(self, drawn: dict[str, Any]) -> RunConfig:
-        config = sampling.apply(drawn, self.base, self.space.source)
+        config = trial_configs.apply(drawn, self.base, self.space.source)
         return config.with_settings(eval_freq=max(1, config["n_timesteps"] // self.n_evaluations))
 
     def study_in(self, storage: Storage) -> optuna.Study:

@@ -22,7 +22,7 @@ SpaceArgument = str | os.PathLike[str] | Mapping[str, Any] | SpaceFunction | Non
 
 #: Searched only on request. They come first, since other keys depend on them.
 OPTIONAL = {"objective": ["clip", "fixed_kl", "adaptive_kl"], "value_clipping": ["none", "clamp", "max"]}
-#: Not config keys themselves: ``sampling`` turns them into ones.
+#: Not config keys themselves: ``trial_configs`` turns them into ones.
 DERIVED_KEYS = ("rollout_size", "value_clipping")
 _FIELDS = ("choices", "low", "high", "log", "when")
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import optuna
 from optuna.trial import TrialState
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ppo_variants.config.run_config import RunConfig
 from sb3_ppo_variants.errors import RunInterrupted
@@ -83,7 +84,7 @@ class _Attempt:
         self._plan, self._trial, self._config = plan, trial, config
         self._started = time.monotonic()
         self._summaries: list[dict[str, Any]] = []
-        self._model: Any = None
+        self._model: BaseAlgorithm | None = None
         self._time_limit = self._find_time_limit()
 
     def run(self) -> None:

@@ -279,6 +279,8 @@ def test_a_bad_file_gets_one_message_and_no_folder(content, words, write, cli, t
         ),
         (["--env", "CartPole-v1", "-params", "gamma=0.9"], "expected key:value"),
         (["--env", "CartPole-v1", "-params", "gamma:float(1)"], "key 'gamma': only literals"),
+        (["--env", "Pendulum-v0"], "Did you mean 'Pendulum-v1'?"),
+        (["--env", "Hopper-v3"], "Did you mean 'Hopper-v5'?"),
         (["--env", "CartPole-v1", "-n", "0"], "the command line, key 'n_timesteps'"),
         (["--env", "Pendulum-v1", "--stop-reward"], "no reward threshold of its own"),
         (["--env", "Pendulum-v1", "--algo", "dqn"], "only supports"),

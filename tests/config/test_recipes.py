@@ -7,7 +7,7 @@ import pytest
 
 from sb3_ppo_variants import ConfigError, from_recipe, load_config, load_suite, sample_hyperparameters, train
 from sb3_ppo_variants.config.env_checks import completed
-from sb3_ppo_variants.studies import sampling
+from sb3_ppo_variants.studies import trial_configs
 from sb3_ppo_variants.studies.space import SearchSpace
 from tests.helpers import LATER_OBJECTIVES, assert_identical, toy_config
 
@@ -140,7 +140,7 @@ def test_the_tuner_knows_the_later_objectives(objective, expected):
 def test_the_tuner_knows_the_adaptive_rate():
     base = toy_config(extensions={"kl_adaptive_lr": {"factor": 2}, "gradient_noise": {}})
     trial = optuna.create_study().ask()
-    extensions = sampling.apply(SearchSpace.load(None, (), base).draw(trial, base), base, "")["extensions"]
+    extensions = trial_configs.apply(SearchSpace.load(None, (), base).draw(trial, base), base, "")["extensions"]
     assert extensions["kl_adaptive_lr"]["desired_kl"] == trial.params["extensions.kl_adaptive_lr.desired_kl"]
     assert (extensions["kl_adaptive_lr"]["factor"], list(extensions)) == (2, list(base["extensions"]))
 

@@ -211,3 +211,11 @@ def test_all_that_0_1_0_left_in_a_folder_goes_on(cli):
     pd.testing.assert_frame_equal(pd.read_csv("study/trials.csv")[old_trials.columns][:3], old_trials)
     assert Path("unfinished/episodes.csv").read_text().startswith(episodes)
     assert load_config(conf_file="unfinished/config.yml")["seed"] == 5
+
+
+def test_extending_from_the_best_model_keeps_the_later_logs(tmp_path):
+    train(toy_config(learning_rate=0), tmp_path)
+    logs = (tmp_path / "episodes.csv").read_bytes()
+    shutil.copy(tmp_path / "best_model.zip", tmp_path / "model.zip")
+    train(toy_config(learning_rate=0, n_timesteps=704), tmp_path)
+    assert (tmp_path / "finished_at_640/episodes.csv").read_bytes() == logs

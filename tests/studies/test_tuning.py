@@ -29,8 +29,8 @@ from sb3_ppo_variants import (
 from sb3_ppo_variants.config.building import build_model
 from sb3_ppo_variants.config.environments import build_env
 from sb3_ppo_variants.studies.records import ranked
-from sb3_ppo_variants.studies.sampling import apply
 from sb3_ppo_variants.studies.space import SearchSpace
+from sb3_ppo_variants.studies.trial_configs import apply
 from tests.helpers import ROOT, toy_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*clipped")

@@ -1,44 +1,16 @@
 """From drawn values to a valid config that stays within the step budget."""
 
-from collections.abc import Collection
 from typing import Any
 
-import optuna
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ppo_variants.config import spellings, values
-from sb3_ppo_variants.config.building import model_argument
 from sb3_ppo_variants.config.resolve import resolve_entry
 from sb3_ppo_variants.config.run_config import RunConfig, blamed_on
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.studies.space import SearchSpace, SpaceArgument
 
 # A drawn rollout is halved until the budget holds this many.
 _FEWEST_UPDATES = 4
-
-
-def sample_hyperparameters(
-    trial: optuna.Trial,
-    *,
-    objective: str = "clip",
-    n_envs: int = 1,
-    n_timesteps: int = 100_000,
-    search_space: SpaceArgument = None,
-    search: Collection[str] = (),
-) -> dict[str, Any]:
-    """Keyword arguments for ``PPOVariant``, for use inside your own ``study.optimize``.
-
-    :param n_envs: The size of your vector env, so that the batch divides the rollout
-    :param n_timesteps: Your budget, which the rollout must fit several times
-    :param search: Any of ``"objective"`` and ``"value_clipping"``
-    """
-    entry = {"policy": "MlpPolicy", "objective": objective, "n_envs": n_envs, "n_timesteps": n_timesteps}
-    base = resolve_entry("", entry, "sample_hyperparameters", {}, "")
-    space = SearchSpace.load(search_space, search, base)
-    config = apply(space.draw(trial, base), base, space.source)
-    arguments = config.algorithm.defaults
-    changed = [key for key in arguments if key in config.settings and config[key] != arguments[key]]
-    return {key: model_argument(key, config[key]) for key in dict.fromkeys(["objective", *changed])}
 
 
 def apply(drawn: dict[str, Any], base: RunConfig, source: str) -> RunConfig:

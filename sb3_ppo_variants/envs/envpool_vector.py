@@ -1,1 +1,0 @@
-from sb3_ppo_variants.envs.batched import EnvPoolVecEnv as EnvPoolVecEnv
