@@ -149,11 +149,6 @@ class PPOVariant(PersistentAlgorithm):
                 check_torch_can_flatten(self.policy)
 
     @property
-    def settings(self) -> Settings:
-        """The hyperparameters as they stand, checked. To change one, assign it to the model."""
-        return self.trainer.follow_settings(self)
-
-    @property
     def learning_rate(self) -> float | Schedule:
         """Assigning it also replaces ``lr_schedule``, from which SB3 takes the rate."""
         return vars(self)["learning_rate"]
@@ -279,13 +274,15 @@ class PPOVariant(PersistentAlgorithm):
 
     # The next three are all that the rollout loop needs of SB3's private attributes.
 
-    def position(self) -> tuple[Any, Any, LstmStates]:
+    def rollout_position(self) -> tuple[Any, Any, LstmStates]:
         return self._last_obs, self._last_episode_starts, self._last_lstm_states
 
-    def move_to(self, observations: Observations | None, episode_starts: np.ndarray, lstm_states: LstmStates) -> None:
+    def set_rollout_position(
+        self, observations: Observations | None, episode_starts: np.ndarray, lstm_states: LstmStates
+    ) -> None:
         self._last_obs, self._last_episode_starts, self._last_lstm_states = observations, episode_starts, lstm_states
 
-    def record_episodes(self, infos: list[dict[str, Any]], dones: np.ndarray) -> None:
+    def record_episode_infos(self, infos: list[dict[str, Any]], dones: np.ndarray) -> None:
         self._update_info_buffer(infos, dones)
 
     def _setup_model(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import distributions as td
 from torch import nn
 
@@ -22,7 +23,7 @@ class Unvalidated:
         td.Distribution.set_default_validate_args(self._was_on)
 
 
-def split_parameters(policy: Any) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+def split_parameters(policy: ActorCriticPolicy) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
     """The trainable parameters of the actor, which takes any that neither uses, and of the critic.
 
     :raises ValueError: If they share one

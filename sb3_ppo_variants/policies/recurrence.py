@@ -6,10 +6,11 @@ the first state and making one call is the same thing.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
 from sb3_ppo_variants.customisation import customisation, is_intercepted, is_library_method, optional_classes
@@ -31,17 +32,18 @@ class Sequences(NamedTuple):
         return outputs.transpose(0, 1).flatten(0, 1)[self.real], state
 
 
-def is_recurrent_policy(policy: Any) -> bool:
+def is_recurrent_policy(policy: object) -> bool:
     """For a policy or its class."""
     classes = optional_classes("sb3_contrib.common.recurrent.policies", "RecurrentActorCriticPolicy")
     return issubclass(policy if isinstance(policy, type) else type(policy), classes)
 
 
-def state_shape(policy: Any, n_envs: int) -> tuple[int, int, int]:
-    return policy.lstm_actor.num_layers, n_envs, policy.lstm_actor.hidden_size
+def state_shape(policy: BasePolicy, n_envs: int) -> tuple[int, int, int]:
+    lstm = cast(nn.LSTM, policy.lstm_actor)
+    return lstm.num_layers, n_envs, lstm.hidden_size
 
 
-def zero_states(policy: Any, n_envs: int) -> LstmStates:
+def zero_states(policy: BasePolicy, n_envs: int) -> LstmStates:
     from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
     return RNNStates(*map(tuple, th.zeros(2, 2, *state_shape(policy, n_envs), device=policy.device)))
@@ -53,20 +55,20 @@ def padding_for(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return firsts[:, None] + np.minimum(steps, lengths[:, None] - 1), np.flatnonzero(steps < lengths[:, None])
 
 
-def has_stock_sequence_code(policy: Any, *methods: str) -> bool:
+def has_stock_sequence_code(policy: BasePolicy, *methods: str) -> bool:
     return all(is_library_method(policy, name) for name in ("_process_sequence", *methods))
 
 
 @contextmanager
-def processing_with(policy: Any, process: Callable[..., tuple[th.Tensor, State]]) -> Iterator[None]:
-    policy._process_sequence = process
+def processing_with(policy: BasePolicy, process: Callable[..., tuple[th.Tensor, State]]) -> Iterator[None]:
+    vars(policy)["_process_sequence"] = process
     try:
         yield
     finally:
         del policy._process_sequence
 
 
-def can_step_by_cells(policy: Any) -> bool:
+def can_step_by_cells(policy: BasePolicy) -> bool:
     lstms = [module for module in policy.modules() if isinstance(module, nn.LSTM)]
     return has_stock_sequence_code(policy, "forward") and all(
         customisation(lstm, (nn.LSTM,)) is None

@@ -32,13 +32,15 @@ class Model(Protocol):
     verbose: int
     use_masking: bool
 
-    def position(self) -> tuple[Observations, np.ndarray, LstmStates]:
+    def rollout_position(self) -> tuple[Observations, np.ndarray, LstmStates]:
         """Where the envs stand: their observations, which of them start an episode, and the policy's memory."""
 
-    def move_to(self, observations: Observations | None, episode_starts: np.ndarray, lstm_states: LstmStates) -> None:
+    def set_rollout_position(
+        self, observations: Observations | None, episode_starts: np.ndarray, lstm_states: LstmStates
+    ) -> None:
         """Set the position. Without observations, the next ``learn`` resets the envs."""
 
-    def record_episodes(self, infos: list[dict[str, Any]], dones: np.ndarray) -> None: ...
+    def record_episode_infos(self, infos: list[dict[str, Any]], dones: np.ndarray) -> None: ...
 
     def set_random_seed(self, seed: int | None) -> None: ...
 
@@ -60,12 +62,12 @@ def run_rollout(
 
     :param noise_period: The steps after which gSDE draws its noise again, or 0 for never
     """
-    act, store, move_to, on_step = collector.act, collector.store, model.move_to, audience.callback.on_step
+    act, store, on_step = collector.act, collector.store, audience.callback.on_step
     watched, n_steps, steps_at_once = audience.reads_locals, audience.n_steps, env.num_envs * n_ranks
     quiet_infos = getattr(env.unwrapped, "reports_only_at_episode_ends", False)
     mask_checker, masks = MaskChecker(model.policy.action_space) if model.use_masking else None, None
     step_env: Any = env.step
-    new_obs, dones, new_states = model.position()
+    new_obs, dones, new_states = model.rollout_position()
     ended, none_ended = ended_envs(dones), np.zeros_like(dones)
     copy: Any = _copy_dict if isinstance(new_obs, dict) else np.array  # which keeps an image's memory layout
 
@@ -100,14 +102,14 @@ def run_rollout(
             check_step(new_obs, rewards, model.num_timesteps)
             go_on = on_step()
         # Even after a stop the env has moved on, so a later `learn` must start from here.
-        move_to(new_obs, dones, new_states)
+        model.set_rollout_position(new_obs, dones, new_states)
         if not go_on:
             collector.flush()
             return False
 
         ended = ended_envs(dones)
         if ended or not (quiet_infos or (len(infos) == 1 and "episode" not in infos[0])):
-            model.record_episodes(infos, dones)
+            model.record_episode_infos(infos, dones)
         if ended and (timeouts := ends.timeouts(collector.critic, ended, infos, step, new_states, model.num_timesteps)):
             rewards = ends.bootstrapped(rewards, timeouts)
             audience.show_timeout(timeouts[-1])

@@ -175,7 +175,6 @@ class Trainer:
         """One update from the model's buffer. Returns its report, and what to log under ``train/``."""
         settings, policy, buffer = self.follow_settings(model), model.policy, model.rollout_buffer
         policy.set_training_mode(True)
-        self.hold_std(policy)
         plan = self._plan(policy, progress_remaining, learning_rate, model.num_timesteps)
         logs = self.objective.logs()
         targets = Targets(buffer, self.rollout_ends, self.return_scale, settings, self._ranks)
@@ -197,7 +196,7 @@ class Trainer:
         if model.use_masking:
             require_masks(env)
         model.policy.set_training_mode(False)
-        buffers.reset(buffer, n_steps, model.position()[0])
+        buffers.reset(buffer, n_steps, model.rollout_position()[0])
         if self.follow_settings(model).use_sde:
             self._engine(model, buffer).reset_noise(env.num_envs)
         callback.on_rollout_start()
@@ -297,7 +296,7 @@ class Trainer:
             with self.streams.lent(model.device):
                 base = np.random.randint(2**31)
             model.set_random_seed(derived_seed(derived_seed(base, model.num_timesteps), rank))
-        model.move_to(None, *model.position()[1:])
+        model.set_rollout_position(None, *model.rollout_position()[1:])
 
 
 def follow_discount(env: VecEnv | None, old: float, new: float) -> None:

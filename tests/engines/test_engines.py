@@ -14,7 +14,7 @@ from torch import distributions as td
 from torch import nn
 
 from sb3_ppo_variants import PPOVariant
-from sb3_ppo_variants.engines.eager.optimizer import Stepper
+from sb3_ppo_variants.engines.eager.learner import Stepper
 from sb3_ppo_variants.engines.fused import learner, mlp
 from sb3_ppo_variants.engines.fused.kernels import adam, passes
 from tests.helpers import (

@@ -89,7 +89,7 @@ def test_values_worked_out_by_hand(path, formula, inputs, expected):
 )
 def test_the_kl_adapted_rate_by_hand(rate, kl, expected):
     controller = KLAdaptiveRate()
-    controller.setup(None, small_model(learning_rate=rate).settings)
+    controller.setup(None, small_model(learning_rate=rate).trainer.settings)
     assert controller.actor_rate(rate, MinibatchStats(*[0.0] * 10)._replace(kl=kl)) == pytest.approx(expected)
 
 

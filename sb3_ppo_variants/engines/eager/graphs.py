@@ -7,6 +7,7 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import distributions, policies, torch_layers
+from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 from torch.utils._pytree import tree_map
 
@@ -28,7 +29,7 @@ _STATELESS = (
 )
 
 
-def can_capture(policy: Any) -> bool:
+def can_capture(policy: ActorCriticPolicy) -> bool:
     return (
         policy.device.type == "cuda"
         and not th.is_autocast_enabled("cuda")

@@ -132,7 +132,7 @@ def as_starts(episode_starts: np.ndarray, device: th.device) -> th.Tensor:
     return to_device(episode_starts.astype(np.float32), device)
 
 
-def image_layout(policy: Any) -> Callable[[Any], Any]:
+def image_layout(policy: ActorCriticPolicy) -> Callable[[Any], Any]:
     """What to pass observations through: convolutions are faster on images with the channels last in memory.
 
     The weights keep their layout, since SB3 and users take flat views of them.

@@ -3,14 +3,19 @@
 import math
 
 import numpy as np
-from numba import float32, float64, int64
 
 from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.fused.kernels.elementary import ZERO
-from sb3_ppo_variants.engines.fused.kernels.jit import helper, kernel, summing_helper
+from sb3_ppo_variants.engines.fused.kernels.jit import (
+    DoubleVector,
+    IntegerMatrix,
+    Vector,
+    helper,
+    kernel,
+    summing_helper,
+)
 from sb3_ppo_variants.objectives.loss import ACTOR, CRITIC
 
-_VECTOR = float32[::1]
 # The moments of dead ReLU units would otherwise decay into denormals, which are slow.
 _NEGLIGIBLE = np.float32(1e-34)
 
@@ -24,34 +29,21 @@ def _sum_of_squares(vector: np.ndarray) -> np.float32:
     return total
 
 
-@kernel(_VECTOR, _VECTOR, nogil=True)
-def squared_norm(first: np.ndarray, second: np.ndarray) -> float:
+@kernel(nogil=True)
+def squared_norm(first: Vector, second: Vector) -> float:
     """Of two vectors joined. It equals the sum of a call for each, to the last bit."""
     return np.float64(_sum_of_squares(first)) + np.float64(_sum_of_squares(second))
 
 
-@kernel(
-    _VECTOR,
-    _VECTOR,
-    _VECTOR,
-    _VECTOR,
-    _VECTOR,
-    int64[:, ::1],
-    float64[::1],
-    int64,
-    float64,
-    float64,
-    float64,
-    nogil=True,
-)
+@kernel(nogil=True)
 def step(
-    weights: np.ndarray,
-    gradients: np.ndarray,
-    means: np.ndarray,
-    squares: np.ndarray,
-    step_counts: np.ndarray,
-    spans: np.ndarray,
-    options: np.ndarray,
+    weights: Vector,
+    gradients: Vector,
+    means: Vector,
+    squares: Vector,
+    step_counts: Vector,
+    spans: IntegerMatrix,
+    options: DoubleVector,
     parts: int,
     gradient_scale: float,
     actor_rate: float,

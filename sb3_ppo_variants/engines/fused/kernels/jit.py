@@ -1,10 +1,11 @@
-"""The compiler options of the fused engine's kernels."""
+"""The compiler options of the fused engine's kernels, and the types of their arguments."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic, register_jitable
 
@@ -21,7 +22,26 @@ _SOURCES = [
 ]
 
 KERNELS = Kernels(_SOURCES, **_OPTIONS)
-kernel = KERNELS.declare
+
+# Contiguous arrays, in float32 unless they say otherwise.
+Vector = Annotated[np.ndarray, numba.float32[::1]]
+Matrix = Annotated[np.ndarray, numba.float32[:, ::1]]
+Matrices = Annotated[np.ndarray, numba.float32[:, :, ::1]]
+DoubleVector = Annotated[np.ndarray, numba.float64[::1]]
+DoubleMatrix = Annotated[np.ndarray, numba.float64[:, ::1]]
+IntegerVector = Annotated[np.ndarray, numba.int64[::1]]
+IntegerMatrix = Annotated[np.ndarray, numba.int64[:, ::1]]
+_SCALARS = {int: numba.int64, float: numba.float64}
+
+
+def kernel(nogil: bool = False) -> Callable[[Function], Any]:
+    """Make a function callable from Python, with exactly the argument types that it is annotated with."""
+
+    def declare(function: Function) -> Any:
+        hints = [hint for name, hint in function.__annotations__.items() if name != "return"]
+        return KERNELS.declare(*(_SCALARS.get(hint) or get_args(hint)[1] for hint in hints), nogil=nogil)(function)
+
+    return declare
 
 
 def formula(function: Function) -> Function:

@@ -3,22 +3,26 @@
 import math
 
 import numpy as np
-from numba import float32, float64, int64
 
 from sb3_ppo_variants.engines.fused import layout as at
 from sb3_ppo_variants.engines.fused.kernels import heads, losses, network
 from sb3_ppo_variants.engines.fused.kernels.elementary import ONE, ZERO
-from sb3_ppo_variants.engines.fused.kernels.jit import helper, kernel
+from sb3_ppo_variants.engines.fused.kernels.jit import (
+    DoubleMatrix,
+    DoubleVector,
+    IntegerMatrix,
+    IntegerVector,
+    Matrices,
+    Matrix,
+    Vector,
+    helper,
+    kernel,
+)
 from sb3_ppo_variants.objectives.loss import ACTOR, CRITIC
-
-Array = np.ndarray
-_VECTOR, _MATRIX, _LAYERS, _INTEGERS = float32[::1], float32[:, ::1], float64[:, ::1], int64[::1]
-# The actor's passes begin with these: actor, head, weights and work.
-_ACTOR = (_LAYERS, _INTEGERS, _VECTOR, _MATRIX)
 
 
 @helper
-def _take(table: Array, rows: Array) -> Array:
+def _take(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """An empty table stays empty."""
     taken = np.empty((len(rows) if len(table) else 0, table.shape[1]), np.float32)
     for i in range(len(taken)):
@@ -28,7 +32,7 @@ def _take(table: Array, rows: Array) -> Array:
 
 
 @helper
-def _put(source: Array, table: Array, first_row: int) -> None:
+def _put(source: np.ndarray, table: np.ndarray, first_row: int) -> None:
     for i in range(len(source)):
         for j in range(table.shape[1]):
             table[first_row + i, j] = source[i, j]
@@ -36,8 +40,8 @@ def _put(source: Array, table: Array, first_row: int) -> None:
 
 @helper
 def _distribution(
-    actor: Array, head: Array, weights: Array, work: Array, features: Array, masks: Array
-) -> tuple[Array, Array, Array]:
+    actor: np.ndarray, head: np.ndarray, weights: np.ndarray, work: np.ndarray, features: np.ndarray, masks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The parameters and log standard deviations, and the last hidden layer."""
     parameters = network.forward(actor, weights, features, work)
     heads.to_parameters(head, parameters, masks)
@@ -45,33 +49,21 @@ def _distribution(
     return parameters, heads.log_stds(head, weights, latent), latent
 
 
-@kernel(
-    *_ACTOR,
-    _MATRIX,
-    float64[:, ::1],
-    _MATRIX,
-    _VECTOR,
-    _MATRIX,
-    int64[:, ::1],
-    _MATRIX,
-    _MATRIX,
-    float32[:, :, ::1],
-    int64,
-)
+@kernel()
 def act(
-    actor: Array,
-    head: Array,
-    weights: Array,
-    work: Array,
-    bounds: Array,
-    noise: Array,
-    actions: Array,
-    log_probs: Array,
-    clipped_actions: Array,
-    integer_actions: Array,
-    features: Array,
-    masks: Array,
-    sde_matrices: Array,
+    actor: DoubleMatrix,
+    head: IntegerVector,
+    weights: Vector,
+    work: Matrix,
+    bounds: Matrix,
+    noise: DoubleMatrix,
+    actions: Matrix,
+    log_probs: Vector,
+    clipped_actions: Matrix,
+    integer_actions: IntegerMatrix,
+    features: Matrix,
+    masks: Matrix,
+    sde_matrices: Matrices,
     first_row: int,
 ) -> bool:
     """Fill the four tables after ``noise`` from ``first_row`` on. False means that the distribution was not finite.
@@ -101,8 +93,8 @@ def act(
     return finite
 
 
-@kernel(_LAYERS, _VECTOR, _MATRIX, _MATRIX, int64, _MATRIX)
-def outputs(layers: Array, weights: Array, work: Array, features: Array, group: int, out: Array) -> None:
+@kernel()
+def outputs(layers: DoubleMatrix, weights: Vector, work: Matrix, features: Matrix, group: int, out: Matrix) -> None:
     """Gives the same bits as a call for each ``group`` of rows."""
     for first in range(0, len(features), group):
         for start in range(first, min(first + group, len(features)), len(work)):
@@ -110,18 +102,18 @@ def outputs(layers: Array, weights: Array, work: Array, features: Array, group: 
             _put(network.forward(layers, weights, chunk, work), out, start)
 
 
-@kernel(*_ACTOR, _MATRIX, _MATRIX, _MATRIX, _MATRIX, _MATRIX, _VECTOR)
+@kernel()
 def distributions(
-    actor: Array,
-    head: Array,
-    weights: Array,
-    work: Array,
-    features: Array,
-    masks: Array,
-    actions: Array,
-    all_parameters: Array,
-    all_log_stds: Array,
-    log_probs: Array,
+    actor: DoubleMatrix,
+    head: IntegerVector,
+    weights: Vector,
+    work: Matrix,
+    features: Matrix,
+    masks: Matrix,
+    actions: Matrix,
+    all_parameters: Matrix,
+    all_log_stds: Matrix,
+    log_probs: Vector,
 ) -> None:
     """Fill the last three."""
     for start in range(0, len(features), len(work)):
@@ -132,42 +124,27 @@ def distributions(
         _put(log_std, all_log_stds, start if head[at.SDE_COLUMNS] else 0)
 
 
-@kernel(_INTEGERS, _MATRIX, _MATRIX, _MATRIX, _MATRIX, _VECTOR)
-def kls(head: Array, old: Array, old_log_std: Array, new: Array, log_std: Array, out: Array) -> None:
+@kernel()
+def kls(head: IntegerVector, old: Matrix, old_log_std: Matrix, new: Matrix, log_std: Matrix, out: Vector) -> None:
     heads.kls(head, old, old_log_std, new, log_std, out)
 
 
-@kernel(
-    *_ACTOR,
-    _LAYERS,
-    _MATRIX,
-    _MATRIX,
-    _MATRIX,
-    _MATRIX,
-    _MATRIX,
-    float64[::1],
-    _VECTOR,
-    _MATRIX,
-    _INTEGERS,
-    int64,
-    int64,
-    nogil=True,
-)
+@kernel(nogil=True)
 def compute_gradients(
-    actor: Array,
-    head: Array,
-    weights: Array,
-    work: Array,
-    critic: Array,
-    all_masks: Array,
-    samples: Array,
-    all_actions: Array,
-    all_old_parameters: Array,
-    all_old_log_stds: Array,
-    loss: Array,
-    gradients: Array,
-    all_features: Array,
-    minibatch: Array,
+    actor: DoubleMatrix,
+    head: IntegerVector,
+    weights: Vector,
+    work: Matrix,
+    critic: DoubleMatrix,
+    all_masks: Matrix,
+    samples: Matrix,
+    all_actions: Matrix,
+    all_old_parameters: Matrix,
+    all_old_log_stds: Matrix,
+    loss: DoubleVector,
+    gradients: Vector,
+    all_features: Matrix,
+    minibatch: IntegerVector,
     gathered: int,
     parts: int,
 ) -> tuple[float, float, float, float, float, float, float, float]:
@@ -244,16 +221,16 @@ def compute_gradients(
     )
 
 
-@kernel(_MATRIX, _MATRIX, _MATRIX, _VECTOR, _VECTOR, float64, float64, _MATRIX)
+@kernel()
 def advantages(
-    rewards: Array,
-    values: Array,
-    episode_starts: Array,
-    last_values: Array,
-    last_dones: Array,
+    rewards: Matrix,
+    values: Matrix,
+    episode_starts: Matrix,
+    last_values: Vector,
+    last_dones: Vector,
     gamma: float,
     gae_lambda: float,
-    out: Array,
+    out: Matrix,
 ) -> None:
     """Generalised advantage estimation (Schulman et al. 2016). The matrices are steps by envs."""
     n_steps, n_envs = rewards.shape
