@@ -175,11 +175,11 @@ class Trainer:
         """One update from the model's buffer. Returns its report, and what to log under ``train/``."""
         settings, policy, buffer = self.follow_settings(model), model.policy, model.rollout_buffer
         policy.set_training_mode(True)
-        plan = self._plan(policy, progress_remaining, learning_rate, model.num_timesteps)
-        logs = self.objective.logs()
         targets = Targets(buffer, self.rollout_ends, self.return_scale, settings, self._ranks)
+        plan = self._plan(model, targets, progress_remaining, learning_rate)
+        logs = self.objective.logs()
 
-        report = run_update(self._engine(model, buffer), policy, targets, plan)
+        report = run_update(self._engine(model, buffer), policy, targets.samples, plan)
 
         self.return_scale = targets.scale
         self.objective.after_update(report.kls[plan.loss.terms[0]] if self.objective.needs_kl else None)
@@ -214,17 +214,32 @@ class Trainer:
         callback.on_rollout_end()
         return True
 
-    def _plan(self, policy: ActorCriticPolicy, progress: float, learning_rate: float, timestep: int) -> UpdatePlan:
+    def _plan(self, model: Model, targets: Targets, progress: float, learning_rate: float) -> UpdatePlan:
+        settings, extensions = self.settings, self.extensions
+        kl_decides = settings.target_kl is not None or any(extension.needs_kl for extension in extensions)
+        has_own_rate = settings.critic_learning_rate is not None
+        return UpdatePlan(
+            settings=settings,
+            loss=self._loss(model.policy, progress),
+            batch_size=settings.batch_size or targets.n_samples,
+            actor_rate=learning_rate,
+            critic_rate=settings.at("critic_learning_rate", progress) if has_own_rate else None,
+            extensions=extensions,
+            exchange=GradientExchange(self._ranks, extensions, kl_decides) if self._ranks else None,
+            before_epoch=targets.refresh,
+            timestep=model.num_timesteps,
+        )
+
+    def _loss(self, policy: ActorCriticPolicy, progress: float) -> Loss:
         settings, objective, extensions = self.settings, self.objective, self.extensions
         objective.progress_remaining, objective.clip_range = progress, settings.at("clip_range", progress)
-        extensions_read_kl = any(extension.needs_kl for extension in extensions)
         clips_values = settings.clip_range_vf is not None
         terms = (
             PolicyTerm(
                 objective,
                 objective.clip_range,
                 reference=next(filter(None, (extension.reference(policy) for extension in extensions)), OLD_POLICY),
-                needs_kl=objective.needs_kl or extensions_read_kl,
+                needs_kl=objective.needs_kl or any(extension.needs_kl for extension in extensions),
                 reverse_kl=objective.reverse_kl,
             ),
             EntropyTerm(weight=settings.at("ent_coef", progress)),
@@ -235,11 +250,7 @@ class Trainer:
             ),
             *self._added_terms(),
         )
-        critic_rate = None if settings.critic_learning_rate is None else settings.at("critic_learning_rate", progress)
-        kl_decides = settings.target_kl is not None or extensions_read_kl
-        exchange = GradientExchange(self._ranks, extensions, kl_decides) if self._ranks else None
-        loss = Loss(terms, settings.normalize_advantage)
-        return UpdatePlan(settings, loss, learning_rate, critic_rate, extensions, exchange, timestep)
+        return Loss(terms, settings.normalize_advantage)
 
     def _logs(self, model: Model, plan: UpdatePlan, report: UpdateReport) -> dict[str, float]:
         """SB3's keys, and ours for the options that are in use."""

@@ -1,20 +1,21 @@
 """The update loop: epochs, early stopping, the finiteness check, gradient clipping and the step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_ppo_variants.engines.buffers import SampleTable
 from sb3_ppo_variants.engines.interface import Engine, Learner, MinibatchStats, Rates
 from sb3_ppo_variants.errors import NonFiniteError
 from sb3_ppo_variants.objectives.loss import ACTOR, BOTH, CRITIC, Loss, Term
 from sb3_ppo_variants.training.extensions.base import Extension
 from sb3_ppo_variants.training.finite import check_minibatch
-from sb3_ppo_variants.training.returns import Targets
 from sb3_ppo_variants.training.settings import Settings
 from sb3_ppo_variants.training.team import GradientExchange
 
@@ -28,10 +29,12 @@ class UpdatePlan(NamedTuple):
 
     settings: Settings
     loss: Loss
+    batch_size: int
     actor_rate: float  # which the optimizer holds already
     critic_rate: float | None  # None follows the actor's
     extensions: Sequence[Extension]
     exchange: GradientExchange | None  # None for a process on its own
+    before_epoch: Callable[[Learner, int], None]  # which may give the learner new targets
     timestep: int  # for error messages
 
 
@@ -57,17 +60,18 @@ class UpdateReport:
         }
 
 
-def run_update(engine: Engine, policy: ActorCriticPolicy, targets: Targets, plan: UpdatePlan) -> UpdateReport:
+def run_update(
+    engine: Engine, policy: ActorCriticPolicy, samples: SampleTable | RolloutBuffer, plan: UpdatePlan
+) -> UpdateReport:
     report, exchange = UpdateReport(), plan.exchange
-    batch_size = plan.settings.batch_size or targets.n_samples
-    with engine.learning(targets.samples, plan.loss, batch_size, plan.settings.n_epochs) as learner:
+    with engine.learning(samples, plan.loss, plan.batch_size, plan.settings.n_epochs) as learner:
         for reference in plan.loss.references():
             with reference.in_place_of(policy):
                 learner.record_reference(reference)
         if exchange:
-            exchange.around_epochs(partial(_run_epochs, learner, targets, plan, report), policy)
+            exchange.around_epochs(partial(_run_epochs, learner, plan, report), policy)
         else:
-            _run_epochs(learner, targets, plan, report)
+            _run_epochs(learner, plan, report)
         report.kls = {term: learner.mean_kl(term) for term in plan.loss.terms if term.needs_kl}
 
     if exchange and report.kls:
@@ -78,10 +82,10 @@ def run_update(engine: Engine, policy: ActorCriticPolicy, targets: Targets, plan
     return report
 
 
-def _run_epochs(learner: Learner, targets: Targets, plan: UpdatePlan, report: UpdateReport) -> None:
+def _run_epochs(learner: Learner, plan: UpdatePlan, report: UpdateReport) -> None:
     epoch = 0
     while _learning_parts(plan.settings, epoch, report):
-        targets.refresh(learner, epoch)
+        plan.before_epoch(learner, epoch)
         _run_epoch(learner, plan, epoch, report)
         epoch += 1
     learner.finish_steps()

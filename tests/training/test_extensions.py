@@ -10,8 +10,11 @@ from torch import nn
 from torch.distributions import kl_divergence
 
 from sb3_ppo_variants import AuxiliaryLoss, NonFiniteError, PPOVariant, RecurrentPPOVariant, load_agent
-from sb3_ppo_variants.objectives.loss import Reference, Term
+from sb3_ppo_variants.engines.buffers import SampleTable
+from sb3_ppo_variants.engines.eager.engine import TorchEngine
+from sb3_ppo_variants.objectives.loss import Loss, Reference, Term
 from sb3_ppo_variants.training.extensions.base import Extension, trainable
+from sb3_ppo_variants.training.update import UpdatePlan, run_update
 from tests.by_hand import WHOLE_BATCH, assert_same_weights, clip_loss, rows_of
 from tests.helpers import (
     IMAGE,
@@ -252,3 +255,18 @@ def test_terms_measure_against_different_references(kwargs):
         policy.optimizer.step()
     assert update(model)["train/auxiliary_loss"] > 1e-3
     assert_same_weights(model.policy, policy)
+
+
+def test_any_term_trains_on_a_table_without_a_rollout():
+    class Likelihood(Term):
+        def evaluate(self, batch, reference):
+            return -batch.log_probs, {}
+
+    model = small_model(noise_env("discrete", spaces.Discrete(4)), learning_rate=1e-2, n_epochs=10)
+    observations = np.arange(64)[:, None] % 4
+    table = SampleTable(observations, 3 - observations, np.zeros((4, 64), np.float32))
+    plan = UpdatePlan(
+        model.trainer.settings, Loss((Likelihood(),), False), 16, 1e-2, None, [], None, lambda *_: None, 0
+    )
+    run_update(TorchEngine(model.policy), model.policy, table, plan)
+    assert model.predict(np.arange(4), deterministic=True)[0].tolist() == [3, 2, 1, 0]
