@@ -27,13 +27,13 @@ from sb3_ppo_variants.checks import Range, check_number
 from sb3_ppo_variants.engines.interface import Observations
 from sb3_ppo_variants.engines.prediction import Predictor
 from sb3_ppo_variants.envs.normalizer import statistics_guarded
+from sb3_ppo_variants.envs.observations import check_batch
 from sb3_ppo_variants.errors import NonFiniteError
 from sb3_ppo_variants.objectives import Objective, make_objective
 from sb3_ppo_variants.policies import bounded
 from sb3_ppo_variants.policies.recurrence import LstmStates
 from sb3_ppo_variants.training.extensions.base import Extension
 from sb3_ppo_variants.training.extensions.builtin import ExtensionsArgument, make_extensions
-from sb3_ppo_variants.training.finite import check_batch
 from sb3_ppo_variants.training.ranks import own_device
 from sb3_ppo_variants.training.rollout import family_of
 from sb3_ppo_variants.training.settings import RULES, Settings, check_batch_sizes

@@ -18,8 +18,8 @@ from sb3_ppo_variants.config.environments import build_env, env_spec, for_evalua
 from sb3_ppo_variants.config.run_config import RunConfig
 from sb3_ppo_variants.envs import registry
 from sb3_ppo_variants.envs.episodes import Record, metrics_in
+from sb3_ppo_variants.envs.observations import check_batch, check_step
 from sb3_ppo_variants.errors import ConfigError, CutEpisodesWarning
-from sb3_ppo_variants.training.finite import check_batch, check_step
 from sb3_ppo_variants.training.randomness import derived_seed, globals_preserved
 
 #: Ends an episode of an env that has no longer limit of its own, in which a deterministic policy may loop for ever.

@@ -11,9 +11,8 @@ from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_ppo_variants.engines.buffers import is_recurrent, samples_in
 from sb3_ppo_variants.engines.interface import Critic, Learner, Observations
-from sb3_ppo_variants.envs.observations import map_arrays
+from sb3_ppo_variants.envs.observations import check_batch, map_arrays
 from sb3_ppo_variants.policies.recurrence import LstmStates
-from sb3_ppo_variants.training.finite import check_batch
 from sb3_ppo_variants.training.ranks import Ranks
 from sb3_ppo_variants.training.settings import Settings
 

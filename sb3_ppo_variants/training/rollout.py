@@ -14,9 +14,9 @@ from sb3_ppo_variants.customisation import customisation
 from sb3_ppo_variants.engines.interface import Collector, Observations, Outputs
 from sb3_ppo_variants.envs.actions import ActionLayout, MaskChecker
 from sb3_ppo_variants.envs.episodes import ended_envs
+from sb3_ppo_variants.envs.observations import check_step
 from sb3_ppo_variants.errors import NonFiniteError
 from sb3_ppo_variants.policies.recurrence import LstmStates
-from sb3_ppo_variants.training.finite import check_step
 from sb3_ppo_variants.training.returns import RolloutEnds, Timeout
 
 

@@ -15,7 +15,6 @@ from sb3_ppo_variants.engines.interface import Engine, Learner, MinibatchStats, 
 from sb3_ppo_variants.errors import NonFiniteError
 from sb3_ppo_variants.objectives.loss import ACTOR, BOTH, CRITIC, Loss, Term
 from sb3_ppo_variants.training.extensions.base import Extension
-from sb3_ppo_variants.training.finite import check_minibatch
 from sb3_ppo_variants.training.settings import Settings
 from sb3_ppo_variants.training.team import GradientExchange
 
@@ -116,7 +115,7 @@ def _run_epoch(learner: Learner, plan: UpdatePlan, epoch: int, report: UpdateRep
                 return
             stats = read_stats(parts)._replace(loss=stats.value_loss)
         if not math.isfinite(stats.loss + stats.gradient_norm):
-            check_minibatch(stats, plan.timestep)
+            _check_finite(stats, plan.timestep)
 
         norm = stats.gradient_norm + _NORM_EPSILON
         scale = max_norm / norm if norm > max_norm else 1.0
@@ -153,6 +152,20 @@ def _step_with_extensions(learner: Learner, plan: UpdatePlan, parts: int, scale:
 
     rates = Rates(rate, rate if plan.critic_rate is None else plan.critic_rate)
     learner.apply_step(parts, scale, None if rate == plan.actor_rate and plan.critic_rate is None else rates)
+
+
+def _check_finite(stats: MinibatchStats, timestep: int) -> None:
+    if not math.isfinite(stats.loss):
+        parts = f"policy {stats.policy_loss:g}, value {stats.value_loss:g}, entropy {stats.entropy_loss:g}"
+        raise NonFiniteError("loss", timestep, f"its parts are {parts}; {_likely_cause(stats)}")
+    if not math.isfinite(stats.gradient_norm):
+        raise NonFiniteError("gradient", timestep, f"its norm is {stats.gradient_norm}; {_likely_cause(stats)}")
+
+
+def _likely_cause(stats: MinibatchStats) -> str:
+    if stats.approx_kl > 1e6:
+        return "the probability ratio overflowed, so lower learning_rate or n_epochs, or set target_kl"
+    return "lower learning_rate, or normalise observations and rewards"
 
 
 def _means(rows: list[MinibatchStats]) -> MinibatchStats:
