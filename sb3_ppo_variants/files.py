@@ -131,6 +131,12 @@ def mark_of(folder: Path) -> str | None:
     return mark.read_text("utf-8", "replace") if mark.is_file() else None
 
 
+def free_if_empty(folder: Path) -> None:
+    """Deleting all of a folder's visible files leaves its mark behind."""
+    if mark_of(folder) and not any(folder.glob("[!.]*")):
+        (folder / RECORDS / "folder").unlink(missing_ok=True)
+
+
 def mark_folder(folder: Path, purpose: str) -> None:
     """:raises ConfigError: If another command has claimed it for something else"""
     with lock_in(folder, "outputs"):

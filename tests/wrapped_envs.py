@@ -124,6 +124,16 @@ class RunningMean(gym.ObservationWrapper):
         return observation - self.total / self.count
 
 
+class RunningMax(gym.ObservationWrapper):
+    """Of a coarse reading, so that any long history gives the same."""
+
+    highest = 1
+
+    def observation(self, observation):
+        self.highest = max(self.highest, 1 + (observation[0] < 480))
+        return observation / self.highest
+
+
 class Noisy(gym.ObservationWrapper):
     def __init__(self, env, seed=None):
         super().__init__(env)

@@ -73,16 +73,16 @@ def _check_wrappers(config: RunConfig) -> None:
         return
     config = environments.for_evaluation(config)
 
-    def after(history: int, n_ends: int = 0) -> _Sight:
-        return _where_envs_run(config, partial(_sight_after, history, n_ends))
+    def after(varied: bool, n_ends: int = 0) -> _Sight:
+        return _where_envs_run(config, partial(_sight_after, varied, n_ends))
 
-    first, second = after(1), after(2)
+    first, second = after(varied=True), after(varied=False)
     if not first.differs_only_outside(second):
         return
     # A wrapper's noise differs too, unless both histories draw as many numbers, and unseeded noise never repeats.
     n_ends = max(first.n_ends, second.n_ends)
-    first = after(1, n_ends)
-    if first.differs_only_outside(after(2, n_ends)) and not first.differs_only_outside(after(1, n_ends)):
+    first = after(True, n_ends)
+    if first.differs_only_outside(after(False, n_ends)) and not first.differs_only_outside(after(True, n_ends)):
         raise ConfigError(f"{config.source}: a wrapper in {' or '.join(keys)} {_LEARNS}")
 
 
@@ -119,9 +119,10 @@ def _try_out(config: RunConfig) -> None:
         try_out(env, config.get("metrics", ()))
 
 
-def _sight_after(history: int, n_ends: int, config: RunConfig) -> _Sight:
-    """Play one of several histories, and then the same two episodes, after which a short memory is of no account.
+def _sight_after(varied: bool, n_ends: int, config: RunConfig) -> _Sight:
+    """Play a history, and then the same two episodes, after which a short memory is of no account.
 
+    :param varied: Whether the history's episodes differ, or are all that same one
     :param n_ends: If fewer episodes end within the history, further resets make up for them
     """
     set_random_seed(0)
@@ -140,7 +141,7 @@ def _sight_after(history: int, n_ends: int, config: RunConfig) -> _Sight:
             bare = copy.deepcopy(account.bare_observation) if was_reset else None
             return _Sight(bare, steps[-1][0], sum(step[2][0] for step in steps))
 
-        ended = sum(play(100 * history + number).n_ends for number in range(8))
+        ended = sum(play(varied * seed).n_ends for seed in range(1, 9))
         for _ in range(n_ends - ended):
             env.reset()
         play(0)

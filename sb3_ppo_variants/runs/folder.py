@@ -15,6 +15,7 @@ from sb3_ppo_variants.config.run_config import SCORING_KEYS, RunConfig, describe
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.files import (
     check_can_be_folder,
+    free_if_empty,
     lock_in,
     mark_folder,
     mark_of,
@@ -62,6 +63,8 @@ class RunFolder:
     def check_fits(self, config: RunConfig) -> RunConfig | None:
         """Refuse a folder that is someone else's, or whose run would train differently. Returns that run's config."""
         check_can_be_folder(self.path)
+        if mark_of(self.path) != layout.MARK:
+            free_if_empty(self.path)
         stored = self.config()
         if stored is None:
             if mark_of(self.path) not in (None, layout.MARK) or any(self.path.glob("[!.]*")):

@@ -39,7 +39,7 @@ ENDED = ("finished", "stopped", "diverged")
 
 Summary = dict[str, Any]
 
-_IN_EVERY_STORED_CONFIG = {"algo", "seed", "n_threads", "eval_freq", "eval_episodes", "final_eval_episodes"}
+_IN_EVERY_STORED_CONFIG = {"algo", "seed", "eval_freq", "eval_episodes", "final_eval_episodes"}
 
 
 def read_summary(folder: Path) -> Summary | None:
@@ -76,14 +76,16 @@ def error_file(folder: Path) -> Output:
 
 def is_run_folder(folder: Path) -> bool:
     """Version 0.1.0 left no mark, and a copy may have lost it. Such a folder is known by what is in it."""
-    if mark := mark_of(folder):
-        return mark == MARK
+    if (mark := mark_of(folder)) not in (None, MARK):
+        return False
     try:
         (entry,) = yaml_io.read_mapping(folder / CONFIG).values()
     except ValueError:
-        return False
+        return mark == MARK  # then it is a run with a damaged config
     if not isinstance(entry, dict) or not entry.keys() >= _IN_EVERY_STORED_CONFIG:
         return False
+    if mark:
+        return True
     tests = {
         EPISODES: starts_with(*(delimiter.join(LOG_COLUMNS[EPISODES]) for delimiter in ",;\t")),
         SUMMARY: starts_with('{\n  "format_version"'),

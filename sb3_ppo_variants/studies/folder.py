@@ -7,7 +7,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sb3_ppo_variants.config import yaml_io
 from sb3_ppo_variants.errors import ConfigError
-from sb3_ppo_variants.files import Output, check_can_be_folder, mark_folder, mark_of, starts_with
+from sb3_ppo_variants.files import Output, check_can_be_folder, free_if_empty, mark_folder, mark_of, starts_with
 from sb3_ppo_variants.runs import layout
 from sb3_ppo_variants.runs.csv_files import table_bytes
 from sb3_ppo_variants.studies import plots
@@ -31,6 +31,7 @@ class StudyFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.finalists = path, path / "finalists"
+        free_if_empty(path)
         if layout.is_run_folder(path):
             raise ConfigError(f"{path} is a training run: choose another --run-dir")
         for folder in (path / "trials", self.finalists):
@@ -53,6 +54,7 @@ class StudyFolder:
         for output in unrecorded:
             output.write(output.path.read_bytes())
         mark_folder(self.path, f"study {hashlib.sha256(study.encode()).hexdigest()}")
+        (self.path / "trials").mkdir(exist_ok=True)  # an empty folder would be free again
 
     def write_trials(self, trials: list[FrozenTrial], env_id: str) -> None:
         names = list(dict.fromkeys(name for trial in trials for name in trial.params))

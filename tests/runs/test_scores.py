@@ -191,6 +191,7 @@ def test_an_ended_run_is_scored_again_when_the_evaluation_keys_change(tmp_path):
     [
         {"env_wrapper": GYMNASIUM + "NormalizeObservation"},
         {"env_wrapper": OURS + "RunningMean"},
+        {"env_wrapper": OURS + "RunningMax"},
         {"vec_env_wrapper": OURS + "VecRunningMean"},
         {"env_id": "NormalisedInside-v0"},
     ],

@@ -219,3 +219,17 @@ def test_extending_from_the_best_model_keeps_the_later_logs(tmp_path):
     shutil.copy(tmp_path / "best_model.zip", tmp_path / "model.zip")
     train(toy_config(learning_rate=0, n_timesteps=704), tmp_path)
     assert (tmp_path / "finished_at_640/episodes.csv").read_bytes() == logs
+
+
+def test_a_folder_that_was_emptied_is_no_longer_ours(command):
+    def empty():
+        for path in Path("used").glob("[!.]*"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    for line in (TUNE, f"{TUNE} --study-name second", "train -conf config.yml"):
+        empty()
+        assert command(f"{line} --run-dir used")[0] == 0
+    empty()
+    Path("used/config.yml").write_text(CONFIG)
+    before = contents()
+    assert (command("train -conf used/config.yml --run-dir used")[0], contents()) == (2, before)
