@@ -60,7 +60,7 @@ def in_new_process(function: Callable[[], Result]) -> Result:
 def _start_method() -> str:
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return "spawn"
-    # Each evaluation starts new processes. Forked from a server that has imported what builds envs, they take milliseconds.
+    # Each evaluation starts new processes. Forked from a server that has the imports, they take milliseconds.
     multiprocessing.set_forkserver_preload(["sb3_ppo_variants.config.env_checks"])
     return "forkserver"
 
