@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection, Iterable
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -13,13 +14,13 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 def customisation(instance: Any, classes: Collection[type]) -> str | None:
     """How ``instance`` departs from a plain instance of one of ``classes``, or None if it does not."""
-    cls = type(instance)
+    cls: type = type(instance)
     if cls not in classes:
         return f"is a {cls.__module__}.{cls.__qualname__}"
     for name in vars(instance).keys() & _methods(cls):
         return f"has its own {name}()"
     for name in methods_that_compute(cls):
-        if not is_library_method(instance, name):
+        if not _is_library_function(getattr(cls, name)):
             return f"has a patched {cls.__name__}.{name}()"
     return None
 
@@ -30,11 +31,14 @@ def methods_that_compute(cls: type) -> frozenset[str]:
 
 def is_library_method(owner: object, name: str) -> bool:
     """For an instance or a class."""
-    is_class = isinstance(owner, type)
-    method = getattr(owner if is_class else type(owner), name, None)
+    if isinstance(owner, type):
+        return _is_library_function(getattr(owner, name, None))
+    return name not in vars(owner) and is_library_method(type(owner), name)
+
+
+def _is_library_function(method: object) -> bool:
     # functools.wraps copies a function's name and module, but not its globals.
-    home = method.__globals__.get("__name__", "") if isinstance(method, FunctionType) else ""
-    return home.startswith(_LIBRARIES) and (is_class or name not in vars(owner))
+    return type(method) is FunctionType and method.__globals__.get("__name__", "").startswith(_LIBRARIES)
 
 
 def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
@@ -86,10 +90,8 @@ _METHODS_THAT_COMPUTE = frozenset(
         *("step", "_on_step"),
     }
 )
-_methods_by_class: dict[type, frozenset[str]] = {}
 
 
+@cache
 def _methods(cls: type) -> frozenset[str]:
-    if cls not in _methods_by_class:
-        _methods_by_class[cls] = frozenset(name for name in dir(cls) if callable(getattr(cls, name, None)))
-    return _methods_by_class[cls]
+    return frozenset(name for name in dir(cls) if callable(getattr(cls, name, None)))

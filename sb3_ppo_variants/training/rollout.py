@@ -63,6 +63,7 @@ def run_rollout(
     :param noise_period: The steps after which gSDE draws its noise again, or 0 for never
     """
     act, store, on_step = collector.act, collector.store, audience.callback.on_step
+    set_position, last_step = model.set_rollout_position, audience.n_steps - 1
     watched, n_steps, steps_at_once = audience.reads_locals, audience.n_steps, env.num_envs * n_ranks
     quiet_infos = getattr(env.unwrapped, "reports_only_at_episode_ends", False)
     mask_checker, masks = MaskChecker(model.policy.action_space) if model.use_masking else None, None
@@ -89,7 +90,7 @@ def run_rollout(
         if rewards.dtype.kind != "f":
             rewards = rewards.astype(np.float32)  # integers would truncate the bootstrap
 
-        if watched or step == n_steps - 1:
+        if watched or step == last_step:
             audience.show_choice(obs, episode_starts, masks, collector.outputs(), env_actions, new_states)
             audience.show_step(step, new_obs, rewards, dones, infos)
         # A callback that reads the step may repair it in place. The others should not evaluate or save a bad one.
@@ -102,7 +103,7 @@ def run_rollout(
             check_step(new_obs, rewards, model.num_timesteps)
             go_on = on_step()
         # Even after a stop the env has moved on, so a later `learn` must start from here.
-        model.set_rollout_position(new_obs, dones, new_states)
+        set_position(new_obs, dones, new_states)
         if not go_on:
             collector.flush()
             return False
