@@ -5,9 +5,8 @@ whichever wrapper is behind it. So a time limit in a wrapper ends an episode, an
 """
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 from statistics import fmean
 from typing import Any, SupportsFloat
@@ -16,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 #: SB3's ``r``, ``l`` and ``t`` (raw return, length and seconds), and each metric by its name.
@@ -29,14 +28,14 @@ REDUCTIONS: dict[str, Callable[[list[float]], float]] = {"last": lambda values: 
 _STEPS_BETWEEN_ASKING = 1000
 
 
-@dataclass
 class _Episode:
     """``record`` is filled in at its end. ``played`` is false while only a wrapper's ``reset`` has taken steps."""
 
-    played: bool
-    record: Record = field(default_factory=dict)
-    values: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    success: SupportsFloat | None = None
+    def __init__(self, played: bool) -> None:
+        self.played = played
+        self.record: Record = {}
+        self.values: dict[str, list[float]] = {}
+        self.success: SupportsFloat | None = None
 
 
 class EpisodeAccount(Monitor):
@@ -66,13 +65,19 @@ class EpisodeAccount(Monitor):
         return result
 
     def step(self, action: Any) -> Step:
-        step = Monitor.step(self, action)
-        self.bare_observation, self._info = step[0], step[4]
         if self.needs_reset:
+            raise RuntimeError("The env was stepped before a reset, or after its episode had ended")
+        step = self.env.step(action)
+        self.bare_observation, reward, terminated, truncated, self._info = step
+        self.rewards.append(float(reward))
+        self.total_steps += 1
+        if terminated or truncated:
+            self.needs_reset = True
             self.end_episode()
-            del step[4]["episode"]  # Monitor's is rounded
             if self.writes_info:
-                step[4]["episode"] = dict(self.current.record)
+                self._info["episode"] = self.current.record.copy()
+            else:
+                self._info.pop("episode", None)
         return step
 
     def take_episodes(self) -> list[Record]:
@@ -83,16 +88,25 @@ class EpisodeAccount(Monitor):
     def end_episode(self) -> None:
         """Close the record of the episode under way, if it has taken a step."""
         episode = self.current
-        if self.rewards and not episode.record:
-            episode.record = {"r": sum(self.rewards), "l": len(self.rewards), "t": round(time.time() - self.t_start, 6)}
-            episode.record |= {key: self._info[key] for key in self.info_keywords if key in self._info}
-            episode.success = episode.success if self.has_wrappers else self._info.get("is_success")
-            self._ended.append(episode)
+        if episode.record or not self.rewards:
+            return
+        episode.record = record = {"r": sum(self.rewards), "l": len(self.rewards), "t": time.time() - self.t_start}
+        self.episode_returns.append(record["r"])
+        self.episode_lengths.append(len(self.rewards))
+        self.episode_times.append(record["t"])
+        for key in self.info_keywords:
+            record |= {key: self._info[key]} if key in self._info else {}
+        if not self.has_wrappers:
+            episode.success = self._info.get("is_success")
+        self._ended.append(episode)
 
     def _with_metrics(self, episode: _Episode) -> Record:
-        success = {} if episode.success is None else {"is_success": float(episode.success)}
-        metrics = {name: REDUCTIONS[self.metrics[name]](values) for name, values in episode.values.items()}
-        return success | episode.record | metrics
+        record = episode.record
+        if episode.success is not None:
+            record["is_success"] = float(episode.success)
+        for name, values in episode.values.items():
+            record[name] = REDUCTIONS[self.metrics[name]](values)
+        return record
 
 
 class OutermostLayer(gym.Wrapper):
@@ -115,7 +129,7 @@ class OutermostLayer(gym.Wrapper):
         episode.played, episode.success = True, info.get("is_success")
         for name in self.account.metrics:
             if name in info:
-                episode.values[name].append(_as_number(name, info[name]))
+                episode.values.setdefault(name, []).append(_as_number(name, info[name]))
         return step
 
 
@@ -128,23 +142,36 @@ class EpisodeListener(VecEnvWrapper):
     def __init__(self, venv: VecEnv, on_episode: OnEpisode) -> None:
         super().__init__(venv)
         self._on_episode, self._steps = on_episode, 0
+        self.step_async = venv.step_async  # type: ignore[method-assign]  # one call fewer at each step
+        envs = venv.unwrapped
+        self._takers: list[Callable[[], list[Record]]] = (
+            envs.get_attr("take_episodes")  # in this process, which spares a search through the wrappers each time
+            if isinstance(envs, DummyVecEnv)
+            else [partial(_take_remotely, envs, index) for index in range(envs.num_envs)]
+        )
 
     def reset(self) -> VecEnvObs:
         observations = self.venv.reset()
-        self.unwrapped.env_method("take_episodes")  # what the caller abandons here is not a whole episode
+        for take in self._takers:
+            take()  # what the caller abandons here is not a whole episode
         return observations
 
     def step_wait(self) -> VecEnvStepReturn:
         step = self.venv.step_wait()
         self._steps += 1
-        ask_all, ended = not self._steps % _STEPS_BETWEEN_ASKING, ended_envs(step[2])
+        ask_all = not self._steps % _STEPS_BETWEEN_ASKING
+        dones = step[2].tolist()
         for index, info in enumerate(step[3]):
-            if ask_all or "episode" in info or (ended and step[2][index]):
+            if dones[index] or ask_all or "episode" in info:
                 info.pop("episode", None)
-                for record in self.unwrapped.env_method("take_episodes", indices=index)[0]:
+                for record in self._takers[index]():
                     info["episode"] = record
                     self._on_episode(index, record)
         return step
+
+
+def _take_remotely(envs: VecEnv, index: int) -> list[Record]:
+    return envs.env_method("take_episodes", indices=index)[0]
 
 
 def ended_envs(dones: np.ndarray) -> Sequence[int]:
