@@ -13,8 +13,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_ppo_variants import MaskablePPOVariant, evaluate_policy
-from tests.engines.test_engines import MIXED
 from tests.helpers import ACTION_SPACES, IMAGE, VECTOR, NoiseEnv, noise_env, run_python, small_model
+from tests.model_cases import MIXED
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 ROWS = np.random.default_rng(0).uniform(-2, 3, (300, 5)).astype(np.float32)

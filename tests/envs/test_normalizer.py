@@ -8,14 +8,8 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ppo_variants import PPOVariant, load_agent
-from tests.helpers import NoiseEnv, noise_env, small_model
-
-OFF_CENTRE = spaces.Box(5, 50, (5,))
-RAW = np.random.default_rng(0).uniform(5, 50, (6, 5)).astype(np.float32)
-
-
-def raw_env(observation=OFF_CENTRE, n_envs=2):
-    return noise_env("box", observation, n_envs)
+from tests.helpers import NoiseEnv, small_model
+from tests.preprocessing_cases import OFF_CENTRE, RAW, act, raw_env
 
 
 @pytest.fixture
@@ -28,10 +22,6 @@ def trained(path):
     model = small_model(VecNormalize(raw_env(), clip_obs=1.0, gamma=0.9)).learn(128)
     model.save(path)
     return model
-
-
-def act(model, raw=RAW):
-    return model.predict(model.get_vec_normalize_env().normalize_obs(raw), deterministic=True)[0]
 
 
 def test_each_checkpoint_has_its_own_statistics(trained, path):

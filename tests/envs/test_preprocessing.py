@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMo
 
 from sb3_ppo_variants import Agent, ConfigError, PPOVariant, export, load_agent
 from sb3_ppo_variants.envs.preprocessing import STAGES, Stage
-from tests.envs.test_normalizer import OFF_CENTRE, RAW, act, raw_env
 from tests.helpers import IMAGE, VECTOR, small_model
+from tests.preprocessing_cases import OFF_CENTRE, RAW, Doubled, act, episode_actions, frozen, raw_env
 
 
 @pytest.fixture
@@ -43,23 +43,6 @@ PIPELINES = {
         lambda env: VecFrameStack(VecNormalize(env), 2, {"position": "first", "camera": "last"}),
     ),
 }
-
-
-def episode_actions(actor, env, steps=25):
-    env.seed(5)
-    observations, starts, history = env.reset(), np.ones(env.num_envs, bool), []
-    for _ in range(steps):
-        history.append(actor.predict(observations, episode_start=starts, deterministic=True)[0])
-        observations, _, starts, _ = env.step(history[-1])
-    return history
-
-
-def frozen(env):
-    inner = env
-    while isinstance(inner, VecEnvWrapper):
-        inner.training = False
-        inner = inner.venv
-    return env
 
 
 @pytest.mark.filterwarnings("ignore:The environment is already wrapped with a `Monitor`")
@@ -90,15 +73,6 @@ def test_reset_clears_the_frame_stack():
     agent.reset()
     assert not np.array_equal(first, second)
     np.testing.assert_array_equal(agent.predict(RAW[0], deterministic=True)[0], first)
-
-
-class Doubled(VecEnvWrapper):
-    def reset(self):
-        return 2 * self.venv.reset()
-
-    def step_wait(self):
-        observations, *rest = self.venv.step_wait()
-        return 2 * observations, *rest
 
 
 class Squashed(VecNormalize):

@@ -18,8 +18,9 @@ from sb3_ppo_variants import (
     load_agent,
     train,
 )
-from tests.algorithms.test_masks_and_memory import DISCRETE, build, masked_env
 from tests.helpers import ACTION_SPACES, IMAGE, VECTOR, noise_env, run_python, small_model, toy_config
+from tests.memory_envs import masked_env
+from tests.model_cases import DISCRETE, build
 
 REPLAY = """
 import pickle, sys

@@ -17,8 +17,8 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_ppo_variants import ConfigError, PPOVariant, evaluate, export, fine_tuning_config, load_agent, train
 from sb3_ppo_variants.algorithms import sb3_1
-from tests.envs.test_preprocessing import Doubled, episode_actions, frozen
 from tests.helpers import IMAGE, ROOT, VECTOR, NoiseEnv, noise_env, small_model
+from tests.preprocessing_cases import Doubled, episode_actions, frozen
 
 gym.register("ZooVector-v0", lambda: NoiseEnv(spaces.Box(-1, 1, (3,)), VECTOR))
 gym.register("ZooImage-v0", lambda: NoiseEnv(spaces.Box(-1, 1, (3,)), IMAGE))
@@ -109,7 +109,7 @@ def test_agent_and_export_take_the_envs_own_observations(env_id, entry, wrap, tm
 
 
 def test_a_wrapper_that_cannot_be_rebuilt_is_evaluated_but_not_exported(tmp_path):
-    entry = f"vec_env_wrapper: [{STACK}, tests.envs.test_preprocessing.Doubled]"
+    entry = f"vec_env_wrapper: [{STACK}, tests.preprocessing_cases.Doubled]"
     model = zoo_run(tmp_path, "ZooVector-v0", entry, lambda env: Doubled(VecFrameStack(env, 2)))
     env = Doubled(VecFrameStack(make_vec_env("ZooVector-v0", seed=3), 2))
     observations, total, dones = env.reset(), 0, [False]
