@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import joblib
 from gymnasium import spaces
+from stable_baselines3 import PPO
 
-from sb3_ppo_variants.checks import check_choice
+from sb3_ppo_variants.checks import check_choice, option_names
 from sb3_ppo_variants.config import (
     by_objective,
     local_code,
@@ -28,11 +29,12 @@ from sb3_ppo_variants.config.run_config import (
 )
 from sb3_ppo_variants.errors import ConfigError
 from sb3_ppo_variants.objectives import make_objective
-from sb3_ppo_variants.training.settings import check_batch_sizes
+from sb3_ppo_variants.training.settings import RULES, check_batch_sizes
 
 DEFAULT_TIMESTEPS = 100_000
-# Left out while false: a study compares its config key by key, and format 1 did not require this one.
-_OFF_UNLESS_GIVEN = ("standardize_returns",)
+# A setting that is ours alone is written only where it is not the default. So adding one changes no config, and stored
+# runs, studies and rows still match theirs. The two exceptions have always been written.
+_ONLY_IF_CHANGED = RULES.keys() - option_names(PPO) - {"vf_clip_mode", "engine"}
 
 Entry = dict[Any, Any]
 
@@ -147,7 +149,7 @@ def _dropped_options(settings: Entry, changes: Entry, given: Entry) -> list[str]
 def _is_set(key: str, value: Any, algo: str) -> bool:
     if key in yaml_io.NULL_IS_A_VALUE and ALGORITHMS[algo].is_ours:
         return True
-    return value not in (None, {}, []) and not (key in _OFF_UNLESS_GIVEN and value is False)
+    return value not in (None, {}, []) and not (key in _ONLY_IF_CHANGED and value == ALGORITHMS[algo].defaults[key])
 
 
 def baseline_config(config: RunConfig, baseline: str) -> RunConfig:
@@ -189,7 +191,7 @@ def _carry_over(settings: Entry, own_algo: str, algo: str, changes: Entry) -> tu
 
 
 def _with_defaults(env_id: str, given: Entry, defaults: dict[str, Any]) -> Entry:
-    settings = {key: value for key, value in defaults.items() if value is not None and key not in _OFF_UNLESS_GIVEN}
+    settings = {key: value for key, value in defaults.items() if value is not None and key not in _ONLY_IF_CHANGED}
     settings |= {"n_timesteps": DEFAULT_TIMESTEPS, "n_envs": 1, "normalize": False}
     settings |= {"eval_episodes": 5, "final_eval_episodes": 20}
     # The config's gamma is also the normaliser's, so a default must not displace one that the normaliser was given.
