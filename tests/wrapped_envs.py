@@ -85,6 +85,12 @@ class Effort(gym.Wrapper):
         return *step, info | {"effort": float(action[0])}
 
 
+class ReadsRecord(gym.Wrapper):
+    def step(self, action):
+        *step, info = self.env.step(action)
+        return *step, info | ({"seen": info["episode"]["r"]} if "episode" in info else {})
+
+
 class NeverEnding(gym.Wrapper):
     """Starts the next episode by itself, and tells nobody."""
 

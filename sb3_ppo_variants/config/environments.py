@@ -38,7 +38,8 @@ def make_one_env(config: RunConfig) -> gym.Env:
             **with_code_loaded(config.get("env_kwargs", {})),
         )
     player = RulePlayer(env, config) if "baseline" in config.settings else None
-    env = account = EpisodeAccount(player or env, **config.get("monitor_kwargs", {}))
+    has_wrappers = bool(config.settings.keys() & {"env_wrapper", "vec_env_wrapper"})
+    env = account = EpisodeAccount(player or env, has_wrappers, **config.get("monitor_kwargs", {}))
     with config.blamed_for("env_wrapper"), registry.extras_named(spec):
         for call in config.get("env_wrapper", ()):
             env = called(call, env)

@@ -39,12 +39,15 @@ class _Episode:
 
 
 class EpisodeAccount(Monitor):
-    """The ``Monitor`` directly around the bare env. It also counts the episodes that an early reset ends."""
+    """The ``Monitor`` directly around the bare env. It also counts the episodes that an early reset ends.
 
-    def __init__(self, env: gym.Env, **monitor_kwargs: Any) -> None:
+    :param writes_info: Put the record into ``info`` as ``Monitor`` does, for wrappers that may read it there
+    """
+
+    def __init__(self, env: gym.Env, writes_info: bool, **monitor_kwargs: Any) -> None:
         super().__init__(env, **monitor_kwargs)
         self.metrics: Mapping[str, str] = {}
-        self.writes_info = True
+        self.writes_info = writes_info
         self.has_wrappers = False
         self.current = _Episode(played=False)
         #: The last reset's seed and the last observation, as the bare env had them.
@@ -120,7 +123,7 @@ class OutermostLayer(gym.Wrapper):
         self.account, self.take_episodes, self.end_episode = account, account.take_episodes, account.end_episode
         account.metrics, account.has_wrappers = metrics, True
         # That wrapper asserts that the key is free.
-        account.writes_info = not is_wrapped(env, gym.wrappers.RecordEpisodeStatistics)
+        account.writes_info &= not is_wrapped(env, gym.wrappers.RecordEpisodeStatistics)
 
     def step(self, action: Any) -> Step:
         episode = self.account.current  # taken first, since a wrapper may begin another within this step

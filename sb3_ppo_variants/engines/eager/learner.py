@@ -43,6 +43,9 @@ class TorchLearner:
         self._stepper = Stepper(policy.optimizer)
         self._references: dict[Reference, FrozenPolicy] = {}
         self.critic = TorchCritic(policy)
+        # Once it has freed a block this large, glibc's malloc keeps the memory of a minibatch's gradients for the next,
+        # instead of returning it to the system and faulting it in again. The block is never touched.
+        np.empty(16 * 2**20, np.uint8)
 
     def record_reference(self, reference: Reference) -> None:
         needs_kl = any(term.needs_kl for term in self._loss.terms if term.reference is reference)

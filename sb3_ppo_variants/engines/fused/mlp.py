@@ -152,7 +152,10 @@ def _one_hot(sizes: np.ndarray, starts: np.ndarray, width: int, observations: An
     if np.count_nonzero(indices.view(np.uint64) >= sizes):  # a negative index reads as a huge one
         check_indices("observation", indices, sizes)
     features = np.zeros((n_rows, width), np.float32)
-    features[np.arange(n_rows)[:, None], indices + starts] = 1
+    places = indices + starts
+    if n_rows > 1:
+        places += np.arange(0, n_rows * width, width)[:, None]
+    features.put(places, 1)  # quicker than indexing by rows and columns
     return features
 
 
