@@ -20,10 +20,10 @@ test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 test-quick: $(READY)
-	$(BIN)/pytest --quiet --numprocesses 2 -m "not slow"
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not slow"
 
 # Every extra but box2d, whose bound on Gymnasium would hide the package's own.
 $(OLDEST)/.ready: pyproject.toml Makefile

@@ -2,10 +2,12 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,11 +49,16 @@ def test_each_block_is_of_a_kind_that_runs(page):
     assert [name for name in files(page) if name not in "".join(blocks(page, "sh", "console"))] in ([], ["shop.py"])
 
 
+@pytest.mark.slow
 @pages_with("python")
-def test_examples_run(page, tmp_path):
-    run_python("\n".join(examples(page)), cwd=tmp_path)
+@pytest.mark.filterwarnings("default")
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("example.py").write_text("\n".join(examples(page)), "utf-8")
+    runpy.run_path("example.py", run_name="__main__")
 
 
+@pytest.mark.slow
 @pages_with("sh")
 @pytest.mark.filterwarnings("ignore:batch_size=.*does not divide")
 def test_commands_run(page, cli, tmp_path):
@@ -110,6 +117,7 @@ def test_links_lead_somewhere(page):
     assert broken == []
 
 
+@pytest.mark.slow
 def test_the_first_example_runs_from_a_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

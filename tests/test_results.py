@@ -33,6 +33,7 @@ def test_the_manual_quotes_the_recorded_scores(suite):
         assert any(line.startswith(f"| {env} ") and cell in line for line in LINES), (env, cell)
 
 
+@pytest.mark.slow
 def test_without_our_values_an_entry_is_the_zoos():
     for ours in load_suite("configs_zoo", seeds=1):
         theirs = load_config(ours.env_id, zoo_configs() / "ppo.yml", objective=ours["objective"], seed=0)

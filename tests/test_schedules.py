@@ -31,6 +31,7 @@ def test_progress_never_goes_below_zero():
     assert min(asked) == 0
 
 
+@pytest.mark.slow
 def test_a_run_in_pieces_is_the_run_in_one_call(engine, tmp_path):
     whole = small_model(engine=engine, **DECAYING).learn(640)
     pieces = small_model(engine=engine, **DECAYING)

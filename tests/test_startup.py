@@ -6,8 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import sb3_ppo_variants
 from tests.helpers import run_python
+
+pytestmark = pytest.mark.slow
 
 TRAIN = """
 from numba.core import event

@@ -66,6 +66,7 @@ def test_the_table_has_each_class_and_policy():
     assert {tuple(row[:2]) for row in ROWS} == offered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: "-".join(row[:3]))
 def test_a_row_trains_under_each_objective(row):
     form, policy, observations, kinds, engine = row

@@ -6,6 +6,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ppo_variants import PPOVariant
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("objective", ["clip", "fixed_kl", "adaptive_kl"])
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def test_a_recurrent_update_matches_contribs(case):
     check_same_updates(build(RecurrentPPO, **kwargs), build(RecurrentPPOVariant, **kwargs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("theirs", "ours", "kwargs"),
     [
@@ -73,6 +74,7 @@ def test_the_torch_engine_repeats_a_whole_contrib_run(theirs, ours, kwargs):
     assert_same_training_state(build(ours, engine="torch", **kwargs).learn(192), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value_clip", ["clamp", "max"])
 @pytest.mark.parametrize("action", DISCRETE)
 @pytest.mark.parametrize("objective", OBJECTIVES)
@@ -176,6 +178,7 @@ def test_a_huge_illegal_logit_changes_nothing(form):
     assert_identical(run(2.0**100), run(0.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", DISCRETE)
 @pytest.mark.parametrize("form", MASKED)
 def test_no_illegal_action_anywhere(form, action, tmp_path):
@@ -303,17 +306,20 @@ def recall_score(form, objective):
     return evaluate_policy(model.learn(15_000), env, 320)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("form", [RecurrentPPOVariant, MaskableRecurrentPPOVariant])
 def test_a_memory_task_is_solved(form, objective):
     assert recall_score(form, objective) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [PPOVariant, MaskablePPOVariant])
 def test_a_feed_forward_policy_cannot_solve_it(form):
     assert recall_score(form, "clip") < 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo_variant_mask", "ppo_variant_lstm", "ppo_variant_mask_lstm"])
 def test_every_command(algo, cli):
     keys = f"algo: {algo}, n_envs: 16, n_steps: 16, batch_size: 256, n_epochs: 4, learning_rate: 5e-3, normalize: true"
@@ -329,6 +335,7 @@ def test_every_command(algo, cli):
     assert cli("tune", "--conf-file", "conf.yml", *flags)[0] == 0
 
 
+@pytest.mark.slow
 def test_choosing_the_form_in_configs(cli):
     for overrides, expected in [
         ({"policy": "MlpLstmPolicy"}, ("ppo_variant_lstm", "MlpLstmPolicy")),

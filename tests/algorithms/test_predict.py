@@ -148,6 +148,7 @@ for engine in ("auto", "torch"):
 """
 
 
+@pytest.mark.slow
 def test_threads_can_share_a_model_from_the_first_call_on():
     run_python(FIRST_CALLS)
 

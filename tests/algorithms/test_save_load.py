@@ -48,6 +48,7 @@ def rewrite_member(path, name, change):
             archive.writestr(member, content)
 
 
+@pytest.mark.slow
 def test_adapted_beta_survives_in_a_new_process(path):
     model = small_model("CartPole-v1", **ADAPTIVE).learn(64)
     assert model.objective.kl_coef == 1 / 16
@@ -61,6 +62,7 @@ print(model.objective.kl_coef, "numba" in sys.modules, model.learn(32).logger.na
     assert run_python(code, path).stdout.split() == ["0.0625", "False", "0.0625"]
 
 
+@pytest.mark.slow
 def test_sb3_alone_opens_our_zip_and_trains_on(path):
     schedule = LinearSchedule(0.1, 0.02, 1)
     small_model("CartPole-v1", ent_coef=schedule, clip_range_vf=5, vf_clip_mode="max", **ADAPTIVE).learn(64).save(path)
@@ -215,6 +217,7 @@ def test_a_full_disk_leaves_the_previous_file(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_a_process_killed_in_mid_write_leaves_the_previous_file(path):
     small_model().save(path)
     before = path.read_bytes()

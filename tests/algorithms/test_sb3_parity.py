@@ -97,6 +97,7 @@ def test_early_stopping(engine):
     assert ours._n_updates == theirs._n_updates < 40
 
 
+@pytest.mark.slow
 def test_a_full_default_update(engine):
     theirs = collect(PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu"))
     ours = PPOVariant("MlpPolicy", "CartPole-v1", engine=engine, device="cpu")

@@ -47,6 +47,7 @@ def test_every_zoo_entry_means_what_it_means_to_the_zoo(name, write):
         assert load_config(conf_file=write(config.to_yaml())) == config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "entry", [name for name in yaml.safe_load((SHIPPED / "ppo.yml").read_text()) if name != "default"]
 )
@@ -296,6 +297,7 @@ def test_bad_flags(args, message, cli, write):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_missing_extra_gives_the_install_command(tmp_path):
     code = """
 import sys

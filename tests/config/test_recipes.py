@@ -25,6 +25,7 @@ RECIPES = [
 QUICK = {"n_timesteps": 256, "eval_freq": 0, "eval_episodes": 1, "final_eval_episodes": 1, "seed": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_trains_and_its_recorded_config_repeats_it(recipe, cli):
     env = "CartPole-v1" if recipe == "dqn" else "Pendulum-v1"

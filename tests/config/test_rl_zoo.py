@@ -3,7 +3,11 @@
 import json
 import zipfile
 
+import pytest
+
 from tests.helpers import run_python
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import shlex, sys

@@ -97,6 +97,7 @@ def test_statistics_files_go_both_ways(tmp_path):
     np.testing.assert_equal(normalizer.state_of(lean), normalizer.state_of(stock))
 
 
+@pytest.mark.slow
 def test_they_are_used_wherever_we_build_the_env_and_nowhere_else():
     assert type(PPOVariant("MlpPolicy", "CartPole-v1").env) is LeanDummyVecEnv
     assert type(PPOVariant("CnnPolicy", NoiseEnv(observation_space=IMAGE)).env.unwrapped) is LeanDummyVecEnv

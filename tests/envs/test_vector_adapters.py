@@ -214,6 +214,7 @@ def test_a_vector_env_that_cannot_reset_in_part_is_refused():
         small_model(GymnasiumVecEnv(Own(8))).learn(1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "env"), [("subproc", "CartPole-v1"), ("gymnasium", "CartPole-v1"), ("envpool", "Pendulum-v1")]
 )

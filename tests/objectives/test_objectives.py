@@ -228,6 +228,7 @@ def test_a_last_minibatch_of_one(engine, objective):
     assert 0 < np.abs(weights_of(model.learn(65)) - before).max() < 1
 
 
+@pytest.mark.slow
 def test_heavy_value_clipping_is_logged_and_warned_of_once(engine):
     kwargs = {"n_steps": 1024, "batch_size": 64, "n_epochs": 10, "engine": engine, "clip_range_vf": 0.2}
     model = small_model(make_vec_env("Pendulum-v1"), **kwargs)

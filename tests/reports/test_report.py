@@ -30,6 +30,7 @@ def sweep(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_scores_curves_and_the_short_run(sweep, tmp_path):
     result = report(sweep, tmp_path)
     runs, scores = (
@@ -52,6 +53,7 @@ def test_scores_curves_and_the_short_run(sweep, tmp_path):
     assert {path.stem for path in tmp_path.glob("*.png")} == pictures
 
 
+@pytest.mark.slow
 def test_names_stay_text(sweep, tmp_path):
     html = MarkdownIt().enable("table").render(report(sweep, tmp_path).page.read_text())
     assert "<td>=1+1|&lt;b&gt;$\\x$&lt;/b&gt; [a](b) _c_</td>" in html
@@ -59,6 +61,7 @@ def test_names_stay_text(sweep, tmp_path):
     assert "'=1+1|<b>$\\x$</b> [a](b) _c_" in set(pd.read_csv(tmp_path / "scores.csv")["setting"])
 
 
+@pytest.mark.slow
 def test_diverged_runs_count(tmp_path):
     reached = train(
         toy_config(seed=0, env_wrapper={"tests.toy_envs.Altered": {"fault": "nan"}}, name="a"), tmp_path / "a"
@@ -80,6 +83,7 @@ def test_diverged_runs_count(tmp_path):
     assert report(tmp_path, score="train").comparison.scores["Toy-v0", "c"] == [best["train_mean_reward"]]
 
 
+@pytest.mark.slow
 def test_only_like_runs_are_pooled(tmp_path):
     for name, settings in {"a": {}, "b": {"seed": 1}, "c": {"gamma": 0.5}, "d": {"seed": 2, "n_timesteps": 64}}.items():
         train(toy_config(**settings), tmp_path / name)

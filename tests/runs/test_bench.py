@@ -38,6 +38,7 @@ def check_equal_to_lone_runs(outcomes, configs):
         assert stored["evaluations"] == train(config).summary["evaluations"]
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_takes_more_seeds_and_refuses_a_changed_setting(cli):
     assert cli("bench", suite(), "--n-jobs", 2)[:2] == (
         0,
@@ -53,6 +54,7 @@ def test_a_sweep_resumes_takes_more_seeds_and_refuses_a_changed_setting(cli):
     assert (status, "objective_kwargs" in err, len(list(Path("runs").rglob("config.yml")))) == (2, True, 6)
 
 
+@pytest.mark.slow
 def test_failures_do_not_stop_the_others(cli):
     faults = "".join(f"  {fault}: {{env_kwargs: {{fault: {fault}}}}}\n" for fault in ("exit", "raise", "nan"))
     status, out, _ = cli("bench", suite(SUITE.replace("  clip:\n", faults)), "--seeds", 1, "--n-jobs", 2)
@@ -64,6 +66,7 @@ def test_failures_do_not_stop_the_others(cli):
         assert words in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_killed_sweep_leaves_no_worker_and_resumes(number, cli):
     slow = SUITE.replace("n_epochs: 2", "n_epochs: 2, eval_freq: 0, env_kwargs: {delay: 0.001}")
@@ -78,6 +81,7 @@ def test_a_killed_sweep_leaves_no_worker_and_resumes(number, cli):
     assert cli("bench", "suite.yml", "--n-jobs", 1)[1].startswith("4 finished")
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_gives_the_same_runs(cli):
     configs = load_suite(suite())
     with LocalCluster(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as cluster:
@@ -113,6 +117,7 @@ def test_a_bad_suite_starts_nothing(old, new, message, cli):
     assert (status, message in err, Path("runs").exists()) == (2, True, False)
 
 
+@pytest.mark.slow
 def test_an_env_that_cannot_be_built_fails_its_own_runs_until_it_is_mended(cli):
     Path("late.py").write_text(
         "import gymnasium as gym\nfrom tests.toy_envs import Toy\n"
@@ -125,6 +130,7 @@ def test_an_env_that_cannot_be_built_fails_its_own_runs_until_it_is_mended(cli):
     assert ("4 finished" in cli(*command)[1], list(Path().rglob("error.txt"))) == (True, [])
 
 
+@pytest.mark.slow
 def test_an_idle_worker_ends_with_its_command():
     code = "import os; from sb3_ppo_variants.runs.workers import in_workers\n"
     code += "print(*set(in_workers(os.getpid, [()] * 4, 2)), flush=True); input()"

@@ -88,6 +88,7 @@ def episodes_of(agent, env):
     return steps
 
 
+@pytest.mark.slow
 def test_whole_episodes_without_torch(tmp_path):
     recordings = {}
     for name, (algorithm, action, observation, wrap, kwargs) in CASES.items():

@@ -27,6 +27,7 @@ def register(name, entry_point, **kwargs):
     return name
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_through_the_installed_command(tmp_path):
     page = ROOT / "docs" / "tutorial.md"
     for name, content in files(page).items():
@@ -92,6 +93,7 @@ def test_a_trial_names_what_is_wrong_before_any_folder(observation, message, cli
 MEASURED = {"env_wrapper": "tests.toy_envs.Measured"}
 
 
+@pytest.mark.slow
 def test_metrics_reach_every_output(cli):
     summary = train(toy_config(metrics={"age": "mean", "odd_age": "sum", "final": "last"}, **MEASURED), "run").summary
     expected = {"age": 3, "odd_age": 1 + 3 + 5, "final": 50}
@@ -109,6 +111,7 @@ def test_metrics_reach_every_output(cli):
         train(toy_config(metrics=["uptime"], n_timesteps=64))
 
 
+@pytest.mark.slow
 def test_a_minimised_metric_picks_the_model_and_drives_tuning(tmp_path):
     config = toy_config(metrics={"earned": "sum"}, best_metric="earned", minimize=True, **MEASURED)
     summary = train(config.with_settings(seed=2, learning_rate=3e-3, eval_freq=64), tmp_path / "run").summary
@@ -135,6 +138,7 @@ def test_eval_env_kwargs(cli):
     )
 
 
+@pytest.mark.slow
 def test_baselines_play_the_same_episodes(cli):
     for seed in range(3):
         train(toy_config(seed=seed, normalize=True, frame_stack=2, learning_rate=0), f"runs/{seed}")
@@ -230,6 +234,7 @@ enjoy()
 """
 
 
+@pytest.mark.slow
 def test_a_real_zoo_run_scores_the_same_and_is_fine_tuned(cli):
     theirs = float(re.search(r"Episode Reward: (\S+)", run_python(ZOO_RUN).stdout)[1])
     folder = Path("logs/ppo/Pendulum-v1_1")

@@ -36,6 +36,7 @@ def sweep(config, folder, **options):
     return bench([config], folder, n_jobs=1, results="results.csv", **options)[0]
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_from_its_table_of_results_alone(cli):
     Path("suite.yml").write_text(SUITE.replace("NAME", "clip").replace(", env_kwargs: {delay: 0.002}", ""))
     command = ("bench", "suite.yml", "--n-jobs", 1, "--results", "s.csv", "--score", "train", "--baseline", "random")
@@ -80,6 +81,7 @@ def test_a_row_is_not_taken_for_the_score_of_something_else(changes, options, me
     assert not sweep(short(eval_freq=7, device="cpu"), "third").run_dir.exists()
 
 
+@pytest.mark.slow
 def test_a_report_keeps_a_row_apart_from_a_folder_with_another_config(cli):
     sweep(short(), "gone")
     bench([short(gamma=0.5)], "here", n_jobs=1)
@@ -120,7 +122,7 @@ def test_both_formats_open_as_a_spreadsheet_saves_them(options, cli):
     sweep(short(), "runs")
     for path, kind in ((ROOT / "benchmarks/results/table1.csv", "train"), (Path("results.csv"), "eval")):
         rows = read_rows(path, kind)
-        pd.read_csv(path, float_precision="round_trip").to_csv("saved.csv", index=False, **options)
+        pd.read_csv(path).to_csv("saved.csv", index=False, **options)
         assert read_rows(Path("saved.csv"), kind) == rows
     shutil.copy("saved.csv", "results.csv")
     sweep(short(seed=1), "runs")

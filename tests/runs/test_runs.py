@@ -40,6 +40,7 @@ def after_updates(n):
     return lambda: next(answers)
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_run_that_its_config_repeats(cli):
     status, out, err = cli("train", "--env", "CartPole-v1", "-n", 2048, "--objective", "adaptive_kl", "-tb")
     folder = Path("runs/CartPole-v1/adaptive_kl_1")
@@ -75,6 +76,7 @@ def test_evaluations_fall_after_updates_and_the_last_after_the_last(n_envs):
     assert [timestep for timestep, _ in summary["evaluations"]] == [128, 256, 384, 512, 640]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo_variant", "ppo", "a2c", "dqn", "trpo"])
 def test_every_algo_resumes_and_scores_on_raw_observations_and_rewards(algo, tmp_path):
     extra = {"trpo": {"n_steps": 64, "batch_size": 32}, "dqn": {"buffer_size": 1000}}.get(algo, {})
@@ -140,6 +142,7 @@ def check_continuous(folder, updates):
     assert pd.read_csv(folder / "episodes.csv")["timestep"].diff().dropna().between(5, 9).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_the_same_command_finishes_an_interrupted_run(number, cli, tmp_path):
     marks = tmp_path / "marks.txt"
@@ -163,6 +166,7 @@ def test_the_same_command_finishes_an_interrupted_run(number, cli, tmp_path):
     check_continuous(tmp_path / "run", 20)
 
 
+@pytest.mark.slow
 def test_the_same_command_finishes_after_a_full_disk(cli, tmp_path):
     config = toy_config(
         n_timesteps=6400, learning_rate="lin_1e-3", policy_kwargs={"net_arch": []}, save_freq=64, eval_freq=0
@@ -183,6 +187,7 @@ def test_the_same_command_finishes_after_a_full_disk(cli, tmp_path):
     check_continuous(tmp_path / "run", 100)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_or_extended(tmp_path):
     first = train(toy_config(learning_rate="lin_1e-3", objective="adaptive_kl"), tmp_path)
     before = contents(tmp_path)
@@ -268,6 +273,7 @@ def test_eval_options(cli):
         assert (status, message in err) == (2, True)
 
 
+@pytest.mark.slow
 def test_rendering_and_videos(cli, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
@@ -281,6 +287,7 @@ def test_rendering_and_videos(cli, monkeypatch):
     assert f"mean length {length}.0" in cli("eval", "run", "--episodes", 1, "--stochastic", "--render")[1]
 
 
+@pytest.mark.slow
 def test_an_atari_run(tmp_path):
     config = load_config(
         "ALE/Breakout-v5",

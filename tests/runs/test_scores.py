@@ -85,6 +85,7 @@ class RandomStack:
         return np.mean(returns_by_hand(lambda: act, load_config(conf_file=folder / "config.yml"), **self.ends))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_every_commands_score_is_that_of_a_plain_loop_over_the_bare_env(seed, tmp_path):
     stack = RandomStack(seed)
@@ -134,6 +135,11 @@ def test_an_envs_own_episode_key_is_no_record(own, algo, tmp_path):
     assert run.summary["mean_reward"] == train(tank(algo=algo)).summary["mean_reward"]
 
 
+def test_a_wrapper_still_finds_the_monitors_record():
+    summary = train(tank(env_wrapper=OURS + "ReadsRecord", metrics=["seen"])).summary
+    assert summary["metrics"]["seen"] == summary["mean_reward"]
+
+
 def test_tiny_returns_keep_their_digits(cli):
     usual = train(tank(learning_rate=0)).summary
     tiny = train(tank(learning_rate=0, env_kwargs={"pay": 1e-12}), "runs/tiny").summary
@@ -143,12 +149,14 @@ def test_tiny_returns_keep_their_digits(cli):
         assert f"{tiny['mean_reward']:.3g}" in cli(*command)[1]
 
 
+@pytest.mark.slow
 def test_an_episode_longer_than_100_000_steps_is_whole():
-    config = tank("EndlessTank-v0", env_wrapper=time_limit(100_500), baseline="random", final_eval_episodes=1)
-    summary = train(config.with_settings(metrics={"poured": "sum"})).summary
-    assert (summary["cut_episodes"], summary["metrics"]["poured"]) == (0, pytest.approx(50 * 100_500, rel=0.01))
+    config = tank("EndlessTank-v0", env_wrapper=time_limit(100_500), baseline="tests.wrapped_envs:Ramp")
+    summary = train(config.with_settings(metrics={"poured": "sum"}, final_eval_episodes=1)).summary
+    assert (summary["cut_episodes"], summary["metrics"]["poured"]) == (0, 450 + 100 * (100_500 - 9))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sb3_ppo_variants.errors.CutEpisodesWarning")
 def test_cut_episodes_are_named_wherever_their_score_appears(cli):
     config = tank(eval_max_steps=20, baseline="tests.wrapped_envs:top_up")

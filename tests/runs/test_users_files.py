@@ -44,6 +44,7 @@ def command(cli):
     return lambda line: cli(*line.split())[::2]
 
 
+@pytest.mark.slow
 def test_each_command_leaves_a_folder_full_of_the_users_files_unchanged(command, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     assert command("train -conf config.yml --run-dir run")[0] == 0
@@ -88,6 +89,7 @@ def test_one_such_file_is_enough_to_stop_the_command_before_any_work(name, comma
     assert (status, name in message, contents()) == (2, True, before)
 
 
+@pytest.mark.slow
 def test_outputs_may_share_a_folder_and_are_kept_once_edited(command):
     write_own("notes.txt")
     lines = {"best.yml": f"{TUNE} --run-dir .", "report.md": "report finalists -o ."}
@@ -98,6 +100,7 @@ def test_outputs_may_share_a_folder_and_are_kept_once_edited(command):
         assert (status, "has been changed" in message, Path(name).read_text()) == (2, True, text)
 
 
+@pytest.mark.slow
 def test_a_folder_holds_one_study(command):
     assert command(f"{TUNE} --run-dir s")[0] == 0
     before = contents("s")
@@ -147,6 +150,7 @@ def test_a_run_that_starts_again_keeps_its_logs_and_the_users_edits(tmp_path):
     assert before <= set(contents(tmp_path).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -169,6 +173,7 @@ def test_logs_that_a_spreadsheet_has_saved_go_on_as_before(options, cli):
         pd.testing.assert_frame_equal(saved, plain)
 
 
+@pytest.mark.slow
 def test_continuing_a_log_takes_no_memory_for_its_rows(tmp_path):
     (tmp_path / "log.csv").write_text("timestep,reward\n" + "123456,-78.123456789\n" * 50_000)
     tracemalloc.start()
@@ -181,6 +186,7 @@ def test_continuing_a_log_takes_no_memory_for_its_rows(tmp_path):
     assert peak < 500_000  # the rows take a megabyte as text, and eight as lists
 
 
+@pytest.mark.slow
 def test_all_that_0_1_0_left_in_a_folder_goes_on(cli):
     """The fixture was written once, by version 0.1.0, and must never be regenerated."""
     with tarfile.open(ROOT / "tests/data/folders_0_1_0.tar.xz") as archive:
@@ -221,6 +227,7 @@ def test_extending_from_the_best_model_keeps_the_later_logs(tmp_path):
     assert (tmp_path / "finished_at_640/episodes.csv").read_bytes() == logs
 
 
+@pytest.mark.slow
 def test_a_folder_that_was_emptied_is_no_longer_ours(command):
     def empty():
         for path in Path("used").glob("[!.]*"):

@@ -73,7 +73,7 @@ def test_a_run_whose_env_is_gone_is_served_and_says_how_to_score_it(tmp_path):
     (tmp_path / "Pendulum-v1/args.yml").write_text("algo: ppo\nenv: Pendulum-v0\nseed: 1\n")
     assert load_agent(tmp_path).predict(np.zeros(3))[0].shape == (1,)
     assert export(tmp_path).inputs == {"observation": "float32 (batch, 3)"}
-    with pytest.raises(ConfigError, match=r"Gymnasium has Pendulum-v1.*args\.yml"):
+    with pytest.raises(ConfigError, match=r"Did you mean 'Pendulum-v1'.*args\.yml"):
         evaluate(tmp_path, 1)
 
 

@@ -54,6 +54,7 @@ def costly(otherwise, first=None, **overrides):
     return toy_config(env_wrapper=wrapper, **keys | overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("blows", "failures"), [("fresh", {3}), ("odd", {1, 2})])
 def test_a_finalist_that_diverges_loses_and_is_named(blows, failures, tmp_path):
     space = {"env_kwargs": [{"pay": 100.0, "blows": blows}]}
@@ -74,12 +75,14 @@ def test_a_finalist_that_diverges_loses_and_is_named(blows, failures, tmp_path):
     assert sorted(comparison.scores["Stiff-v0", "trial_1"])[: loser.failures] == [min(winner.scores)] * loser.failures
 
 
+@pytest.mark.slow
 def test_there_is_no_winner_when_all_fail(tmp_path):
     config = toy_config("Stiff-v0", n_timesteps=256, env_kwargs={"blows": "fresh"})
     result = tune(config, tmp_path, search_space={"env_kwargs.pay": [100.0]}, **QUICK)
     assert (result.verdict.startswith("There is no winner"), result.best["env_kwargs"]) == (True, {"blows": "fresh"})
 
 
+@pytest.mark.slow
 def test_a_trial_without_a_finite_score_is_no_finalist(tmp_path):
     choices = [[{f"{__name__}.Costly": {"otherwise": each}}] for each in ("nan", "-inf", "missing", 3)]
     result = tune(costly(7), tmp_path, search_space={"env_wrapper": choices}, **QUICK | {"final_seeds": 1})
@@ -94,6 +97,7 @@ def test_an_evaluation_without_a_finite_score_is_not_the_best(otherwise, tmp_pat
     json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail)
 
 
+@pytest.mark.slow
 def test_a_report_counts_a_missing_score_as_the_worst_and_says_so(tmp_path):
     for name, cost in {"a": 2, "b": 9, "c": "nan"}.items():
         train(costly(cost, name=name), tmp_path / name)
@@ -102,6 +106,7 @@ def test_a_report_counts_a_missing_score_as_the_worst_and_says_so(tmp_path):
     assert ["counted as the task's worst" in line for line in result.problems] == [True]
 
 
+@pytest.mark.slow
 def test_a_minimised_reward_counts_in_reports_and_in_stopping(tmp_path):
     for name, pay in {"cheap": 1, "dear": 100}.items():
         wrapper = {"tests.toy_envs.Altered": {"pay": pay}}

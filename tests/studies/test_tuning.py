@@ -1,8 +1,8 @@
 """Search spaces, trials and the result, with real studies."""
 
 import json
+import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -103,6 +103,7 @@ def test_a_bad_space_is_refused_before_anything_is_stored(space, message, tmp_pa
     assert not (tmp_path / "study").exists()
 
 
+@pytest.mark.slow
 def test_the_command_and_what_it_leaves(cli):
     Path("conf.yml").write_text(base(learning_rate=1e-5, normalize=True).to_yaml())
     flags = ["--n-trials", 6, "--n-jobs", 1, "--final-seeds", 3, "--search", "objective", "--run-dir", "study"]
@@ -124,6 +125,7 @@ def test_the_command_and_what_it_leaves(cli):
     assert len(get_storage("study/study.log").get_all_trials(0)) == 6
 
 
+@pytest.mark.slow
 def test_a_lucky_trial_does_not_win(tmp_path):
     space = {"env_kwargs": [{"pay": 5.0}, {"pay_on_seed_0": 50.0}]}
     result = tune(base(), tmp_path, search_space=space, **QUICK)
@@ -131,12 +133,14 @@ def test_a_lucky_trial_does_not_win(tmp_path):
     assert result.best["env_kwargs"] == {"pay": 5}
 
 
+@pytest.mark.slow
 def test_it_says_when_nothing_beats_the_base(tmp_path):
     result = tune(base(env_kwargs={"pay": 1000.0}), tmp_path, search_space=PAY, n_trials=3, **QUICK)
     assert result.verdict.startswith("Nothing beat the base config")
     assert load_config(conf_file=tmp_path / "best.yml")["env_kwargs"] == {"pay": 1000}
 
 
+@pytest.mark.slow
 def test_a_tie_at_the_maximum_goes_to_the_faster_trial(tmp_path):
     config = base(
         env_kwargs={"noise": 0},
@@ -152,6 +156,7 @@ def test_a_tie_at_the_maximum_goes_to_the_faster_trial(tmp_path):
     assert "gets there sooner" in result.verdict
 
 
+@pytest.mark.slow
 def test_pruning_is_lenient_and_at_even_shares(tmp_path):
     trials = tune(base(n_envs=8, n_steps=8, seed=1), tmp_path, search_space=PAY, n_trials=24, **QUICK).trials
     pruned = [trial for trial in trials if trial.state == TrialState.PRUNED]
@@ -160,6 +165,7 @@ def test_pruning_is_lenient_and_at_even_shares(tmp_path):
     assert all(list(trial.intermediate_values) == [1, 2, 3, 4, 5] for trial in ranked(trials))
 
 
+@pytest.mark.slow
 def test_several_seeds_a_trial(tmp_path):
     trial = tune(base(), tmp_path, search_space=RATES, n_trials=2, seeds_per_trial=3, **QUICK).trials[1]
     config = load_config(conf_file=tmp_path / "trials" / "trial_1.yml")
@@ -167,6 +173,7 @@ def test_several_seeds_a_trial(tmp_path):
     assert (len(set(scores)), trial.user_attrs["steps"], trial.value) == (3, 960, pytest.approx(np.mean(scores)))
 
 
+@pytest.mark.slow
 def test_the_sampler_learns_to_avoid_divergence(tmp_path):
     def space(trial):
         # It diverges late, after scores that would otherwise look the best.
@@ -183,6 +190,7 @@ def test_the_sampler_learns_to_avoid_divergence(tmp_path):
     assert np.mean(diverged[11:]) < 0.35 < np.mean(diverged[1:11])
 
 
+@pytest.mark.slow
 def test_a_bug_stops_the_study_and_resuming_runs_that_trial_again(tmp_path):
     flag = tmp_path / "broken"
     flag.touch()
@@ -200,6 +208,7 @@ def test_a_bug_stops_the_study_and_resuming_runs_that_trial_again(tmp_path):
     assert (len(ranked(trials)), trials[2].params) == (3, trials[1].params)
 
 
+@pytest.mark.slow
 def test_a_study_goes_on_from_any_line_of_its_journal(tmp_path):
     """Each line ends a state that a kill can leave, and that another worker can see meanwhile."""
     options = {"search_space": RATES, "n_trials": 2, "n_evaluations": 1, **QUICK, "final_seeds": 1}
@@ -215,6 +224,7 @@ def test_a_study_goes_on_from_any_line_of_its_journal(tmp_path):
         assert all(trial.params in complete for trial in trials), kept
 
 
+@pytest.mark.slow
 def test_time_limits(tmp_path):
     slow = {"env_kwargs.delay": 0.01, **RATES}
     result = tune(base(), tmp_path / "a", search_space=slow, n_trials=2, trial_timeout=1.5, **QUICK)
@@ -222,6 +232,7 @@ def test_time_limits(tmp_path):
     assert 1 <= len(tune(base(), tmp_path / "b", search_space=RATES, n_trials=10**6, timeout=1, **QUICK).trials) < 10**6
 
 
+@pytest.mark.slow
 def test_the_default_time_limit_follows_the_base_trials_pace(tmp_path, monkeypatch):
     monkeypatch.setattr("sb3_ppo_variants.studies.trials.LEAST_SECONDS", 0.0)
     train(base())  # warm, so that the base trial's time is its own
@@ -229,6 +240,7 @@ def test_the_default_time_limit_follows_the_base_trials_pace(tmp_path, monkeypat
     assert stalled.user_attrs["outcome"] == "out of time"
 
 
+@pytest.mark.slow
 def test_a_small_space_is_exhausted_without_repeats(tmp_path):
     space = {"gamma": [0.9, 0.99], "n_epochs": [1, 2]}  # one of the four is the base config
     trials = tune(base(), tmp_path, search_space=space, n_trials=10, **QUICK).trials
@@ -240,6 +252,7 @@ def test_a_small_space_is_exhausted_without_repeats(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_resuming_adds_trials_and_refuses_another_search(tmp_path):
     def gammas(trial):
         return {"gamma": trial.suggest_float("gamma", 0.5, 0.9)}
@@ -285,6 +298,7 @@ def test_the_pieces_work_in_a_users_own_study(n_envs):
     assert (pruned.state, models[1].num_timesteps) == (TrialState.PRUNED, 1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "steps", "result"),
     [
@@ -293,11 +307,15 @@ def test_the_pieces_work_in_a_users_own_study(n_envs):
         ("compare_objectives", 4096, "compare/winners/report/report.md"),
     ],
 )
-def test_the_scripts_run(script, steps, result, tmp_path):
-    subprocess.run([sys.executable, ROOT / "tuning" / f"{script}.py", "2", str(steps)], cwd=tmp_path, check=True)
+def test_the_scripts_run(script, steps, result, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "tuning")
+    monkeypatch.setattr(sys, "argv", [script, "2", str(steps)])
+    runpy.run_path(ROOT / "tuning" / f"{script}.py", run_name="__main__")
     assert (tmp_path / "runs" / result).exists()
 
 
+@pytest.mark.slow
 def test_study_format_1_still_opens(tmp_path):
     """The fixture was written once, by version 0.1.0, and must never be regenerated."""
     shutil.copy(ROOT / "tests" / "data" / "study_format_1.log", tmp_path / "study.log")

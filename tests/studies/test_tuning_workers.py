@@ -18,6 +18,8 @@ import pytest
 from sb3_ppo_variants import tune
 from tests.helpers import is_alive, start_command, toy_config, wait_for
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "s3cret-Pa55"
 
 

@@ -15,6 +15,7 @@ from tests.helpers import torchrun, toy_config, wait_for
 from tests.rank_script import check_averaged_gradient, check_whole_run, what_ranks_saw
 
 
+@pytest.mark.slow
 def test_a_users_script_under_torchrun(tmp_path):
     """One test, since starting ranks takes longer than all that they do."""
     seen = what_ranks_saw(tmp_path, "cpu")
@@ -45,6 +46,7 @@ def test_a_users_script_under_torchrun(tmp_path):
     assert seen["writes"] == (([".npz", ".zip"], 1), ([], 0))
 
 
+@pytest.mark.slow
 def test_a_silent_rank_ends_the_job_and_the_same_command_resumes_it(tmp_path):
     run = tmp_path / "run"
     command = ["sb3_ppo_variants", "train", "--env", "Toy-v0", "--gym-packages", "tests.toy_envs", "--run-dir", run]

@@ -88,6 +88,7 @@ def test_evaluation_does_not_replay_trainings_problems(engine, seeding):
     assert problems() == (trained_on, evaluated_on)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("action", "kwargs"), [("discrete", {}), ("box", {"use_sde": True, "sde_sample_freq": 4})])
 def test_fused_models_that_are_built_and_trained_in_threads_repeat_their_runs(action, kwargs):
     def run(seed):
