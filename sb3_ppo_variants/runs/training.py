@@ -151,8 +151,11 @@ def _claim(folder: RunFolder | None, config: RunConfig, stack: ExitStack) -> Sum
     """Hold the folder until the stack closes. Returns an ended run's summary, scored as ``config`` asks."""
     summary = stack.enter_context(folder.claimed(config)) if folder else None
     if folder and summary and folder.needs_new_score(config, summary):
-        play = partial(play_episodes, None) if "baseline" in config.settings else StoredRun.at(folder.path).play
-        summary |= final_figures(play(config, config["final_eval_episodes"], final_seed(config)), config)
+        if "baseline" in config.settings:
+            summary |= _baseline_figures(config)
+        else:
+            episodes = StoredRun.at(folder.path).play(config, config["final_eval_episodes"], final_seed(config))
+            summary |= final_figures(episodes, config)
         folder.replace_score(config, summary)
     return summary
 
@@ -204,12 +207,16 @@ def _score_baseline(config: RunConfig, folder: RunFolder | None) -> Run:
     """A run that is only its final evaluation."""
     with ExitStack() as stack:
         if (summary := _claim(folder, config, stack)) is None:
-            episodes = play_episodes(None, config, config["final_eval_episodes"], final_seed(config))
-            summary = identity(config) | {"num_timesteps": 0, "status": "finished", **final_figures(episodes, config)}
-            summary |= {"train_mean_reward": summary["mean_reward"], "evaluations": [], "steps_per_second": 0}
+            summary = identity(config) | {"num_timesteps": 0, "status": "finished", **_baseline_figures(config)}
+            summary |= {"evaluations": [], "steps_per_second": 0}
             if folder:
                 folder.write_summary(summary)
     return Run(config, summary, None)
+
+
+def _baseline_figures(config: RunConfig) -> Summary:
+    figures = final_figures(play_episodes(None, config, config["final_eval_episodes"], final_seed(config)), config)
+    return figures | {"train_mean_reward": figures["mean_reward"]}
 
 
 @contextmanager

@@ -194,6 +194,14 @@ def test_an_ended_run_is_scored_again_when_the_evaluation_keys_change(tmp_path):
     assert report(tmp_path).comparison.scores["Tank-v0", "clip"].tolist() == [expected]
 
 
+def test_a_baseline_is_scored_again_in_each_of_its_figures(tmp_path):
+    train(tank(baseline="tests.wrapped_envs:top_up"), tmp_path)
+    config = tank(baseline="tests.wrapped_envs:top_up", final_eval_episodes=9)
+    summary = train(config, tmp_path).summary
+    expected = pytest.approx(np.mean(returns_by_hand(topping_up, config)))
+    assert (summary["mean_reward"], summary["train_mean_reward"]) == (expected, expected)
+
+
 @pytest.mark.parametrize(
     "keys",
     [
