@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch as th
@@ -8,6 +9,8 @@ from tests.helpers import ROOT
 
 th.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start: beside other workers, threads only wait
+# A shell's background job ignores Ctrl-C, and would pass that on to the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["fused", "torch"])
