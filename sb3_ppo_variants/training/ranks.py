@@ -56,6 +56,14 @@ class Ranks:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         with _losses_named(), ThreadPoolExecutor(1, initializer=_never_preempt) as thread:
             self._on_cpu = thread.submit(dist.new_group, backend="gloo", timeout=_timeout()).result()
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        """Only a freed group has ended its threads. One that drops a tensor while Python shuts down aborts the rank."""
+        with suppress(ValueError):  # the user may have destroyed every group
+            dist.destroy_process_group(self._on_cpu)
+        vars(self).clear()
+        _ranks_of.cache_clear()
 
     def gather(self, value: Any) -> list[Any]:
         values = [None] * self.size

@@ -3,6 +3,7 @@
 import csv
 import json
 import signal
+import sys
 
 import numpy as np
 import psutil
@@ -103,3 +104,21 @@ def test_a_torch_build_without_nccl_sends_gpu_tensors_through_gloo(monkeypatch):
         assert dist.get_backend(Ranks()._on_gpus) == "gloo"
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_no_thread_of_gloo_outlives_python(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import atexit, pathlib\n"
+        "names = lambda: [file.read_text() for file in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "say = lambda when: print(f'{when}={any(name.startswith(\"pt_gloo\") for name in names())}', flush=True)\n"
+        "atexit.register(say, 'last')\n"
+        "from sb3_ppo_variants.training.ranks import join_ranks\n"
+        "ranks = join_ranks()\n"
+        "ranks.gather(1)\n"
+        "say('working')\n"
+    )
+    job = torchrun(tmp_path / "script.py")
+    output, errors = job.communicate(timeout=120)
+    assert (job.returncode, output.count("working=True"), output.count("last=False")) == (0, 2, 2), errors
